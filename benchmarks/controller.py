@@ -23,7 +23,7 @@ from mininet_topos import sandbox, topology
 from mininet_topos.background import Background
 from mininet_topos.config import NetworkConfig
 from mininet_topos.linux import run
-from mininet_topos.network import Network
+from mininet_topos.network import EmulatedNetwork
 from sdn_protocol.messages import EstimateRequest
 
 live_controller: Any = import_module("tests.support.live_controller")
@@ -50,15 +50,15 @@ def _core_share(pid: int) -> float:
     return (used_s() - before) / IDLE_S
 
 
-def _network(name: str, mbps: float) -> Network:
+def _network(name: str, mbps: float) -> EmulatedNetwork:
     """A network whose switches call nobody yet."""
     config = NetworkConfig(topology=name, capacity_mbps=mbps, queue_packets=100)
-    net = Network(topology.build(config, 1), config)
+    net = EmulatedNetwork(topology.build(config, 1), config)
     run("ovs-vsctl", *(w for n in net.layout.graph for w in ("--", "del-controller", f"s{n}")))
     return net
 
 
-def _connect(net: Network) -> None:
+def _connect(net: EmulatedNetwork) -> None:
     commands = (("--", "set-controller", f"s{n}", "tcp:127.0.0.1:6653") for n in net.layout.graph)
     run("ovs-vsctl", "--no-wait", *(word for command in commands for word in command))
 

@@ -17,14 +17,14 @@ from timeit import repeat
 import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
-from flclient import wire
-from flclient.arrays import Arrays
-from flclient.codec_mod import CHANGE, HEADER, is_coded
-from flclient.codecs import CODECS, changes, codec_named
-from flclient.records import to_record
+from flcommon import flower_internals
+from flcommon.arrays import Arrays
+from flcommon.codecs import CODECS, changes, codec_named
+from flcommon.codecs.header import CHANGE, HEADER, is_coded
+from flcommon.records import to_record
 from flserver.config import TrainingConfig
 from flserver.grids.base import Site, TimedGrid, Timing
-from flserver.loop import train
+from flserver.training import train
 
 TENSORS, ROUNDS = 300, 4
 #: Method, codec, clients and megabytes.
@@ -49,7 +49,7 @@ class Echo(TimedGrid):
     virtual = True
 
     def __init__(self, clients: int, update: Arrays) -> None:
-        wire.claim_identity()
+        flower_internals.claim_identity()
         self.outside_s = 0.0
         self._sites = {node: Site(f"c{node}", "") for node in range(2, clients + 2)}
         self._plain, self._coded = update, {CHANGE: changes.pack(codec_named("int4"), update)}
@@ -66,7 +66,7 @@ class Echo(TimedGrid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         new = list(messages)
         self._open += new
-        return [wire.stamp(message, next(self._ids)) for message in new]
+        return [flower_internals.stamp(message, next(self._ids)) for message in new]
 
     def wait(self, timeout_s: float) -> None:
         began, task = time.perf_counter(), self._open.pop(0)

@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from flserver import checkpoint
+from flserver.results import checkpoint
 from mininet_topos import sandbox
 from testbed.config import load
-from testbed.emulation.job import Job, User
+from testbed.emulation.job import EmulationJob, User
 from testbed.emulation.stack import Stack
 
 #: A fault acts, yields the seconds for which to let that stand, and acts again.
@@ -93,7 +93,7 @@ FAULTS: list[Fault] = [
 
 def endure(job_json: str, every_s: float) -> dict[str, Any]:
     """Inside the sandbox: cause faults until the run ends, and sample its size between them."""
-    stack = Stack(Job.model_validate_json(job_json))
+    stack = Stack(EmulationJob.model_validate_json(job_json))
     rng = random.Random(stack.config.seed)
     # Shuffled decks, so that a short soak too meets every kind.
     faults = itertools.chain.from_iterable(iter(lambda: rng.sample(FAULTS, len(FAULTS)), None))
@@ -181,7 +181,7 @@ def main() -> int:
     )
     (args.out / "logs").mkdir(parents=True)
     (args.out / "config.yaml").write_text(config.to_yaml(), encoding="utf-8")
-    job = Job(out=args.out.absolute(), resume=False, quiet=True, user=User.current())
+    job = EmulationJob(out=args.out.absolute(), resume=False, quiet=True, user=User.current())
     seen = sandbox.call(endure, job.model_dump_json(), args.every_s)
 
     accuracy = json.loads((args.out / "summary.json").read_bytes())["final_accuracy"]

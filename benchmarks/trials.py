@@ -15,14 +15,14 @@ from typing import Any
 from flwr.app import ArrayRecord, Context, Message
 from flwr.clientapp import ClientApp
 
-from flclient import wire
-from flclient.app import task_config
-from flclient.codecs.changes import checksum
-from flclient.records import from_record
-from flclient.workload import Workload
+from flclient.workloads.app import task_config
+from flclient.workloads.workload import Workload
+from flcommon import flower_internals
+from flcommon.codecs.changes import checksum
+from flcommon.records import from_record
 from flserver import methods
 from flserver.methods.synchronous import SmartFlow
-from flserver.records import time_to_target
+from flserver.results.rows import time_to_target
 from testbed import simulation
 from testbed.config import Experiment, load
 
@@ -84,7 +84,7 @@ class _Remembering(Workload):
             key = context.node_id, task_config(message)["task"]
             model = message.content.array_records["arrays"]
             content = self._recall(key, model, lambda: real(message, context).content)
-            return wire.reply_to(message, content.copy())
+            return flower_internals.reply_to(message, content.copy())
 
         return app
 

@@ -6,11 +6,11 @@ from typing import Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from sdn_protocol.config_files import locate, read_config, validate
-from sdn_protocol.errors import InputError
+from hybridflow_utils.config_files import locate, read_config, validate
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import Settings
 from sdn_protocol.keys import is_loopback, require_protection
 from sdn_protocol.messages import Capacity, DatapathId
-from sdn_protocol.settings import Settings
 
 Section = TypeVar("Section", bound=Settings)
 

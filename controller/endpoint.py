@@ -9,8 +9,8 @@ import zmq
 from zmq.utils import z85
 
 from controller.config import ControllerConfig
+from hybridflow_utils.errors import InputError
 from sdn_protocol import keys
-from sdn_protocol.errors import InputError
 from sdn_protocol.messages import MAX_REQUEST_BYTES, ErrorReply, Message
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from controller import framework, listener, memory
 from controller.config import ControllerConfig, load
 from controller.endpoint import Endpoint
 from controller.metrics import Metrics, measure
-from controller.openflow.wire import ECHO
+from controller.openflow.messages import ECHO
 from controller.service import Service
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from sdn_protocol.messages import Message
 
 App: Any = framework.app_class()

@@ -7,7 +7,7 @@ from typing import Any
 
 from controller.config import ControllerConfig, Tls
 from controller.framework import load
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

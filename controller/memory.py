@@ -9,7 +9,7 @@ from urllib.parse import quote
 from pydantic import Field, ValidationError
 
 from controller.config import ControllerConfig
-from sdn_protocol.files import write_atomic
+from hybridflow_utils.files import write_atomic
 from sdn_protocol.messages import Address, ClientId, DatapathId, Message
 
 log = logging.getLogger(__name__)

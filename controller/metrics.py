@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from controller.service import Service
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 PREFIX = "hybridflow_controller_"
 COUNTERS = {

@@ -17,7 +17,7 @@ from controller.memory import Memory
 from controller.openflow.fabric import Fabric
 from controller.openflow.forwarding import Pair, Path
 from controller.recovery import Recovery
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from sdn_protocol.messages import (
     MAX_CLIENTS,
     Done,

@@ -10,24 +10,13 @@ from contextlib import suppress
 from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient import arrays, wire
-from flclient.arrays import Arrays
-from flclient.codecs import Codec, changes, codec_named
-from flclient.records import from_record, to_record
-
-#: The record that marks a coded message. From the server it holds `codec`, `key` (the array
-#: record meant), `whole` (a model, or else changes to apply in order), the model's `checksum` and
-#: `known` (whether the client's last upload counted, so that its rounding error is still owed).
-HEADER = "hybridflow.codec"
-#: The reason in the reply of a client whose model is not the one the server takes it to hold.
-NEEDS_WHOLE_MODEL = "hybridflow: send the whole model"
-CHANGE = "change"
+from flcommon import arrays, flower_internals
+from flcommon.arrays import Arrays
+from flcommon.codecs import Codec, changes, codec_named
+from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, is_coded
+from flcommon.records import from_record, to_record
 
 _MODEL, _RESIDUAL = "hybridflow.model", "hybridflow.residual"
-
-
-def is_coded(message: Message) -> bool:
-    return message.has_content() and HEADER in message.content
 
 
 def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
@@ -42,7 +31,7 @@ def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     if not header["whole"]:
         model = _catch_up(codec, model, context)
     if not model or changes.checksum(model) != header["checksum"]:
-        return wire.declined_reply(message, NEEDS_WHOLE_MODEL)
+        return flower_internals.declined_reply(message, NEEDS_WHOLE_MODEL)
     context.state[_MODEL] = to_record(model)
 
     message.content = message.content.copy()

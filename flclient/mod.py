@@ -3,18 +3,16 @@
 import logging
 import socket
 import time
-from collections.abc import Callable
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient import wire
 from flclient.codec_mod import codec_mod
+from flcommon import flower_internals
+from flcommon.envelope import ENVELOPE, flatten, pack, unpack
 
 log = logging.getLogger(__name__)
 
-#: The record by which `SuperLinkGrid` and the mod talk, and the mark of a flattened array record.
-ENVELOPE = "hybridflow.superlink"
 #: The node config key that states a site's address, where its route does not show it.
 ADDRESS_KEY = "hybridflow-address"
 
@@ -32,7 +30,9 @@ def hybridflow_mod(message: Message, context: Context, call_next: ClientAppCalla
         address = context.node_config.get(ADDRESS_KEY) or _address_toward(str(envelope["server"]))
         return Message(RecordDict({ENVELOPE: ConfigRecord({"address": address})}), reply_to=message)
     started_s = time.monotonic()
-    reply = codec_mod(wire.with_content(message, unpack(message.content)), context, call_next)
+    reply = codec_mod(
+        flower_internals.with_content(message, unpack(message.content)), context, call_next
+    )
     if reply.has_content():
         reply.content = pack(reply.content, flatten)
         reply.content[ENVELOPE] = ConfigRecord({"compute-s": time.monotonic() - started_s})
@@ -47,29 +47,8 @@ def answer(app: ClientAppCallable, task: Message, context: Context) -> Message:
             raise TypeError(f"the app returned {type(reply).__name__}, not a Message")
     except Exception as error:
         log.exception("the client app failed")
-        return wire.failed_reply(task, f"{type(error).__name__}: {error}")
+        return flower_internals.failed_reply(task, f"{type(error).__name__}: {error}")
     return reply
-
-
-def flatten(record: ArrayRecord) -> ArrayRecord:
-    """A whole record as one array, since Flower spends two requests on each."""
-    data = wire.record_to_bytes(record)
-    return ArrayRecord({ENVELOPE: Array("uint8", (len(data),), ENVELOPE, data)})
-
-
-def pack(content: RecordDict, flattener: Callable[[ArrayRecord], ArrayRecord]) -> RecordDict:
-    """A copy of `content` with its array records flattened, and an empty envelope."""
-    flat = {name: flattener(record) for name, record in content.array_records.items()}
-    return RecordDict({**content, **flat, ENVELOPE: ConfigRecord()})
-
-
-def unpack(content: RecordDict) -> RecordDict:
-    """Undo `pack`, or raise `WireError`."""
-    plain = RecordDict({name: record for name, record in content.items() if name != ENVELOPE})
-    for name, record in content.array_records.items():
-        if ENVELOPE in record:
-            plain[name] = wire.record_from_bytes(record[ENVELOPE].data)
-    return plain
 
 
 def _address_toward(server: str) -> str:

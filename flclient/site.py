@@ -5,9 +5,10 @@ from pathlib import Path
 
 from flwr.clientapp import ClientApp
 
-from flclient import stream, wire
-from sdn_protocol.errors import InputError
-from sdn_protocol.settings import resolve
+from flclient import stream
+from flcommon import flower_internals
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import resolve
 
 
 def main(
@@ -24,12 +25,12 @@ def main(
     """
     folder = Path(app)
     try:
-        node_settings = wire.parse_config(node_config)
+        node_settings = flower_internals.parse_config(node_config)
     except ValueError as error:
         raise InputError(f"node config '{node_config}': {error}") from error
     if folder.is_dir():
         try:
-            app, run_config = wire.read_app(folder)
+            app, run_config = flower_internals.read_app(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"{folder} is not a Flower app: {error}") from error
     elif ":" in app:

@@ -11,13 +11,13 @@ import grpc
 from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient import frames, wire
-from flclient.credentials import Identity, check_name, read_identity
-from flclient.frames import Arrival, Kind
 from flclient.mod import answer
-from flclient.outbox import Outbox
-from flclient.wire import WireError
-from sdn_protocol.errors import InputError
+from flcommon import flower_internals, frames
+from flcommon.credentials import Identity, check_name, read_identity
+from flcommon.flower_internals import WireError
+from flcommon.frames import IncomingMessage, Kind
+from flcommon.outbox import Outbox
+from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def serve(
     """
     check_name(name)
     identity = read_identity(server, keys, insecure)
-    wire.claim_identity()
+    flower_internals.claim_identity()
     context = Context(0, 0, node_config, RecordDict(), run_config or {})
     complaint = ""
     while True:
@@ -120,7 +120,7 @@ class _Connection:
 def _work(
     connection: _Connection, app: ClientAppCallable, context: Context, wire_scale: float
 ) -> None:
-    arrival: Arrival | None = None
+    arrival: IncomingMessage | None = None
     while True:
         kind, body = frames.parse(connection.receive())
         if kind is Kind.GOODBYE and body:
@@ -128,7 +128,7 @@ def _work(
         if kind is Kind.GOODBYE:
             return
         if kind is Kind.START:
-            arrival = Arrival.start(body)
+            arrival = IncomingMessage.start(body)
         elif kind is Kind.DATA and arrival:
             if arrival.add(body):
                 _run_task(arrival, connection.outbox, app, context, wire_scale)
@@ -138,7 +138,7 @@ def _work(
 
 
 def _run_task(
-    arrival: Arrival,
+    arrival: IncomingMessage,
     outbox: Outbox,
     app: ClientAppCallable,
     context: Context,
@@ -152,7 +152,7 @@ def _run_task(
     try:
         upload = frames.encode(task_id, answer(app, task, context), wire_scale)
     except (ValueError, TypeError) as error:
-        failure = wire.failed_reply(task, f"the reply cannot be sent: {error}")
+        failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
         upload = frames.encode(task_id, failure, wire_scale)
     outbox.put([frames.frame(Kind.COMPUTED, task_id.encode())])
     outbox.put(upload)

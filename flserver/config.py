@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from flclient.codecs import CODECS
-from sdn_protocol.settings import Settings, canonical
+from flcommon.codecs import CODECS
+from hybridflow_utils.settings import Settings, canonical
 
 
 class StrategyConfig(Settings):

@@ -11,17 +11,17 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from flserver import loop
+from flserver.aggregation.strategy import Roster
 from flserver.config import TrainingConfig
-from flserver.custody import has_results
 from flserver.grids.base import TimedGrid
 from flserver.grids.superlink import SuperLinkGrid
-from flserver.rounds import DEADLINE_FACTOR, LEAST_DEADLINE_S
-from flserver.stage1 import Roster
+from flserver.results.layout import has_results
+from flserver.round_loop import DEADLINE_FACTOR, LEAST_DEADLINE_S
+from flserver.training import TrainingResult, train
+from hybridflow_utils.config_files import validate
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.files import user_path
 from sdn_protocol.client import ZmqController
-from sdn_protocol.config_files import validate
-from sdn_protocol.errors import InputError
-from sdn_protocol.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def start(
             grid = stack.enter_context(SuperLinkGrid(grid, server_address))
         if not (resume and folder and has_results(folder)):
             evaluate(0, initial_arrays)
-        outcome = loop.train(
+        outcome = train(
             grid,
             initial_arrays,
             method=method,
@@ -106,7 +106,7 @@ def start(
 def _evaluate_on_clients(
     strategy: Strategy,
     grid: Grid,
-    outcome: loop.Outcome,
+    outcome: TrainingResult,
     evaluate_config: ConfigRecord,
     config: TrainingConfig,
 ) -> dict[int, MetricRecord]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 _SHORTEST_S = 1e-9  # Equation 14 divides by the slowest synchronous time.
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from flclient.arrays import Arrays, apply_change
+from flcommon.arrays import Arrays, apply_change
 
 if TYPE_CHECKING:
     from flwr.app import Message

@@ -9,7 +9,7 @@ from contextlib import suppress
 from mininet_topos import traffic
 from mininet_topos.laws import Steps
 from mininet_topos.linux import favour, inside, set_buffers
-from mininet_topos.network import ETHERNET_HEADER_BYTES, Network, background_host
+from mininet_topos.network import ETHERNET_HEADER_BYTES, EmulatedNetwork, background_host
 
 FIRST_PORT = 20_000
 """A flow goes to this port plus its sender's datapath id."""
@@ -26,7 +26,7 @@ class _Flow:
     header_bytes: int
     tick_s: float
 
-    def __init__(self, network: Network, src: int, dst: int, steps: Steps) -> None:
+    def __init__(self, network: EmulatedNetwork, src: int, dst: int, steps: Steps) -> None:
         self.payload_bytes = network.config.mtu - self.header_bytes
         self.frame_bytes = network.config.mtu + ETHERNET_HEADER_BYTES
         self.address = background_host(dst).ip, FIRST_PORT + src
@@ -60,7 +60,7 @@ class _TcpFlow(_Flow):
     _accepted: socket.socket | None = None
     _sink = bytearray(len(_ZEROS))
 
-    def __init__(self, network: Network, src: int, dst: int, steps: Steps) -> None:
+    def __init__(self, network: EmulatedNetwork, src: int, dst: int, steps: Steps) -> None:
         super().__init__(network, src, dst, steps)
         link_bytes_per_s = network.layout.graph.edges[src, dst]["capacity_mbps"] * 1e6 / 8
         queue_bytes = network.config.queue_packets * self.frame_bytes
@@ -94,7 +94,7 @@ class _UdpFlow(_Flow):
 
     kind, header_bytes, tick_s = socket.SOCK_DGRAM, 28, 0.01
 
-    def __init__(self, network: Network, src: int, dst: int, steps: Steps) -> None:
+    def __init__(self, network: EmulatedNetwork, src: int, dst: int, steps: Steps) -> None:
         super().__init__(network, src, dst, steps)
         self._owed_frames = 0.0
         self.sender.connect(self.address)
@@ -120,7 +120,7 @@ class _UdpFlow(_Flow):
 class Background:
     """Holds every flow at its first rate from now, and follows the schedule from `begin`."""
 
-    def __init__(self, network: Network, seed: int) -> None:
+    def __init__(self, network: EmulatedNetwork, seed: int) -> None:
         self._origin: float | None = None
         self._flows: list[_Flow] = []
         protocol = network.config.background.protocol

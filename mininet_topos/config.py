@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from sdn_protocol.settings import Settings, canonical
+from hybridflow_utils.settings import Settings, canonical
 
 MAX_SWITCHES = 5_000
 MAX_CLIENTS = 5_000

@@ -7,10 +7,10 @@ import sys
 import threading
 from contextlib import suppress
 
+from hybridflow_utils.config_files import validate
+from hybridflow_utils.errors import InputError
 from mininet_topos import linux, sandbox, topology
 from mininet_topos.config import LAWS, NetworkConfig
-from sdn_protocol.config_files import validate
-from sdn_protocol.errors import InputError
 
 
 def main() -> int:
@@ -72,11 +72,11 @@ def _session(config_json: str, seed: int, host: str, port: int) -> None:
     from mininet.log import setLogLevel
 
     from mininet_topos.background import Background
-    from mininet_topos.network import OPENFLOW_PORT, Network
+    from mininet_topos.network import OPENFLOW_PORT, EmulatedNetwork
 
     config = NetworkConfig.model_validate_json(config_json)
     door = socket.create_server(("127.0.0.1", OPENFLOW_PORT), backlog=1024)
-    network = Network(topology.build(config, seed), config)
+    network = EmulatedNetwork(topology.build(config, seed), config)
     threading.Thread(target=_relay, args=(door, (host, port)), daemon=True).start()
     Background(network, seed).begin()
     print(f"The switches call {host}:{port}. The server is {network.layout.server.ip}.", flush=True)

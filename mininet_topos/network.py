@@ -30,7 +30,7 @@ class _Controller(RemoteController):
         pass
 
 
-class Network:
+class EmulatedNetwork:
     """Switches s1..sN with shaped links, which call a controller on the sandbox's loopback."""
 
     def __init__(self, layout: Layout, config: NetworkConfig) -> None:

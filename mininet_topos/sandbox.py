@@ -19,8 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+from hybridflow_utils.errors import InputError
 from mininet_topos.linux import SYSTEM_PATH, EmulationError, run
-from sdn_protocol.errors import InputError
 
 PRIVATE = Path("/run/openvswitch")
 """A folder in memory that only the sandbox sees. It also hides a system Open vSwitch's sockets."""

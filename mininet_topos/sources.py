@@ -14,10 +14,10 @@ from xml.etree.ElementTree import ParseError, fromstring
 import networkx as nx
 import topohub
 
+from hybridflow_utils.config_files import read_bytes
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.files import user_path
 from mininet_topos.config import MAX_SWITCHES
-from sdn_protocol.config_files import read_bytes
-from sdn_protocol.errors import InputError
-from sdn_protocol.files import user_path
 
 MAX_LINKS = 20_000
 MAX_FILE_BYTES = 16 * 2**20

@@ -10,9 +10,9 @@ from ipaddress import IPv4Address
 import networkx as nx
 import numpy as np
 
+from hybridflow_utils.errors import InputError
 from mininet_topos import sources
 from mininet_topos.config import MAX_EMULATED_CLIENTS, MAX_EMULATED_SWITCHES, NetworkConfig
-from sdn_protocol.errors import InputError
 
 FIRST_ADDRESS = IPv4Address("10.0.0.1")
 MAX_ECMP_TARGETS = 500

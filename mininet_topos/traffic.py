@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
+from hybridflow_utils.settings import resolve
 from mininet_topos.config import LAWS, BackgroundConfig, NetworkConfig
 from mininet_topos.laws import Steps
 from mininet_topos.topology import Layout
-from sdn_protocol.settings import resolve
 
 
 def schedule(config: NetworkConfig, layout: Layout, seed: int) -> dict[tuple[int, int], Steps]:

@@ -12,12 +12,12 @@ from controller.config import ControllerConfig
 from controller.core.links import WEIGHTS, LinkStore
 from controller.core.planner import Planner
 from controller.core.sharing import LOCAL_MBPS, Fluid, startup_s, wire_mbit
+from hybridflow_utils.errors import InputError
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
 from mininet_topos.topology import Layout
-from netsim.wire import Wire
+from netsim.link import SimLink
 from sdn_protocol.client import ControllerError
-from sdn_protocol.errors import InputError
 from sdn_protocol.messages import EstimateReply, EstimateRequest, Paths, ReportRequest, Snapshot
 
 # Polls after which the link store holds nothing but samples of a link's present state.
@@ -50,7 +50,7 @@ class SimNetwork:
         self._steps = list(traffic.schedule(network_config, layout, seed).values())
         queue, tcp = network_config.queue_packets, network_config.background.protocol == "tcp"
         self._wires = [
-            Wire(*link, edge["capacity_mbps"], edge["latency_ms"] / 1e3, queue, tcp, warm_s)
+            SimLink(*link, edge["capacity_mbps"], edge["latency_ms"] / 1e3, queue, tcp, warm_s)
             for link in layout.load
             for edge in [layout.graph.edges[link]]
         ]

@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar
 import zmq
 from pydantic import TypeAdapter, ValidationError
 
+from hybridflow_utils.errors import InputError
 from sdn_protocol import keys as key_files
-from sdn_protocol.errors import InputError
 from sdn_protocol.messages import (
     MAX_REPLY_BYTES,
     Done,

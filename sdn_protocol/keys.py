@@ -7,7 +7,7 @@ A key folder holds `controller.key_secret` and `allowed/*.key` for the controlle
 from ipaddress import ip_address
 from pathlib import Path
 
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 CONTROLLER_PUBLIC = "controller.key"
 CONTROLLER_SECRET = "controller.key_secret"

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_REPLY_BYTES = 64 * 2**20

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
-from flserver.custody import REPORT, ROUNDS, SUMMARY, has_results, locked
 from flserver.errors import RunError
-from flserver.records import time_to_target, window_means
-from sdn_protocol.config_files import blame
-from sdn_protocol.errors import InputError
-from sdn_protocol.files import write_atomic
+from flserver.results.layout import REPORT, ROUNDS, SUMMARY, has_results, locked
+from flserver.results.rows import time_to_target, window_means
+from hybridflow_utils.config_files import blame
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.files import write_atomic
 from testbed import folder
 from testbed.config import SCENARIOS, Experiment, find, load, method_name
 

@@ -11,14 +11,21 @@ from pydantic import Field, field_validator
 
 from controller.config import ControllerConfig
 from controller.core.schedulers import SCHEDULERS
-from flclient.config import ClientConfig, DataConfig, ModelConfig
+from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
 from flserver import methods
 from flserver.config import TrainingConfig
+from hybridflow_utils.config_files import (
+    blame,
+    dump_yaml,
+    locate,
+    parse_yaml,
+    read_config,
+    validate,
+)
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.files import user_path
+from hybridflow_utils.settings import Settings, canonical, resolve, suggest
 from mininet_topos.config import NetworkConfig
-from sdn_protocol.config_files import blame, dump_yaml, locate, parse_yaml, read_config, validate
-from sdn_protocol.errors import InputError
-from sdn_protocol.files import user_path
-from sdn_protocol.settings import Settings, canonical, resolve, suggest
 from testbed.keypaths import ABSENT, Key, Tree, differences, get, leaves, put, split
 
 SCENARIOS = {path.stem: path for path in Path(__file__).with_name("scenarios").glob("*.yaml")}
@@ -249,7 +256,9 @@ def _following(config: Experiment) -> dict[Key, Any]:
     if config.training.min_clients > len(layout.clients):
         raise InputError(f"training.min_clients: the network has {len(layout.clients)} clients")
     if config.training.strategy:
-        from flserver.stage1 import find_strategy  # Imports Flower, so it is the last check.
+        from flserver.aggregation.strategy import (
+            find_strategy,  # Imports Flower, so it is the last check.
+        )
 
         find_strategy(config.training.strategy)
     return {

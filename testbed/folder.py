@@ -5,10 +5,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from flserver.custody import SUMMARY, TABLES, has_results, locked, refuse_foreign, starts_with
-from sdn_protocol.config_files import read_config, validate
-from sdn_protocol.errors import InputError
-from sdn_protocol.files import write_atomic
+from flserver.results.layout import (
+    SUMMARY,
+    TABLES,
+    has_results,
+    locked,
+    refuse_foreign,
+    starts_with,
+)
+from hybridflow_utils.config_files import read_config, validate
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.files import write_atomic
 from testbed import outline
 from testbed.config import HEADER, Experiment
 from testbed.keypaths import ABSENT, Key, differences

@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from flclient.credentials import AUTHORITY, CERTIFICATE, PRIVATE_KEY, check_name
+from flcommon.credentials import AUTHORITY, CERTIFICATE, PRIVATE_KEY, check_name
+from hybridflow_utils.errors import InputError
 from sdn_protocol import keys as curve
-from sdn_protocol.errors import InputError
 
 VALID_DAYS = 3650
 _ISSUER = "HybridFLow authority"

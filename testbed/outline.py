@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from sdn_protocol.config_files import read_json, validate
+from hybridflow_utils.config_files import read_json, validate
 
 if TYPE_CHECKING:
     from mininet_topos.topology import Layout

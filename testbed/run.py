@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from flserver.custody import REPORT, has_results, locked
+from flserver.results.layout import REPORT, has_results, locked
+from hybridflow_utils.files import write_atomic
 from mininet_topos.topology import build
-from sdn_protocol.files import write_atomic
 from testbed import folder, outline
 from testbed.config import Experiment
 from testbed.outline import describe

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from flclient.workload import Workload
+from flclient.workloads.workload import Workload
 from flserver.grids.base import TimedGrid
-from flserver.loop import train
+from flserver.training import train
 from sdn_protocol.client import Controller
 from testbed import folder
 from testbed.config import Experiment

@@ -4,14 +4,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from flclient.workload import Workload
-from flserver.checkpoint import elapsed_s
+from flclient.workloads.workload import Workload
 from flserver.grids.base import Site
+from flserver.results.checkpoint import elapsed_s
 from mininet_topos.topology import build
+from netsim.grid import VirtualGrid
 from netsim.network import SimNetwork
 from testbed.config import Experiment
 from testbed.serve import serve
-from testbed.virtual_grid import VirtualGrid
 
 
 def run(

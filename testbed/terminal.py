@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from testbed.config import Experiment
 
 if TYPE_CHECKING:
-    from flserver.records import RoundRow
+    from flserver.results.rows import RoundRow
 
 
 def _console() -> Console:

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from controller.core.graph import Direction, Path
-from sdn_protocol.settings import Settings
+from hybridflow_utils.settings import Settings
 
 PATHS_KEPT = 16
 MAX_FACTOR = 1000.0

@@ -16,7 +16,8 @@ from controller.core.graph import Direction, Network, Path
 from controller.core.schedulers import SCHEDULERS
 from controller.core.schedulers.base import Assignment, Job, Problem, Route, Scheduler
 from controller.core.schedulers.greedy import Greedy
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import Settings, canonical, resolve
 from sdn_protocol.messages import (
     MAX_CLIENTS,
     MAX_SECONDS,
@@ -28,7 +29,6 @@ from sdn_protocol.messages import (
     Snapshot,
     describe,
 )
-from sdn_protocol.settings import Settings, canonical, resolve
 
 log = logging.getLogger(__name__)
 

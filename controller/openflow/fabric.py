@@ -8,15 +8,15 @@ from typing import Any
 
 from controller.config import ControllerConfig
 from controller.core.links import LinkStore
-from controller.openflow import forwarding, packets, rules, wire
-from controller.openflow.attendance import Attendance
+from controller.openflow import forwarding, messages, packets, rules
 from controller.openflow.forwarding import Pair, Path
 from controller.openflow.hosts import Hosts
+from controller.openflow.messages import Rule, ofp, parser
 from controller.openflow.monitor import Monitor
-from controller.openflow.relay import Relay
+from controller.openflow.outages import Attendance
+from controller.openflow.packet_in import Relay
 from controller.openflow.switch import Outbox, Switch
 from controller.openflow.topology import End, Topology
-from controller.openflow.wire import Rule, ofp, parser
 from sdn_protocol.messages import Snapshot
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Fabric:
             return
         switch = Switch(dpid, self._outbox)
         self._joining[dpid] = switch, {port.port_no: port for port in ports}
-        switch.ask(wire.flow_stats(ofp.OFPTT_ALL))
+        switch.ask(messages.flow_stats(ofp.OFPTT_ALL))
 
     def disconnect(self, dpid: int) -> None:
         """Route around a switch that has gone."""
@@ -130,7 +130,7 @@ class Fabric:
     def call_roll(self) -> None:
         """Have every switch whose connection works say something."""
         for switch in self.switches.values():
-            switch.send(wire.ECHO)
+            switch.send(messages.ECHO)
 
     def refresh(self, now: float) -> None:
         """Bring the rules up to date with any change in the network."""
@@ -186,7 +186,7 @@ class Fabric:
 
     def _emit(self, end: End, frame: bytes) -> None:
         if switch := self.switches.get(end[0]):
-            switch.send(wire.packet_out((end[1],), frame))
+            switch.send(messages.packet_out((end[1],), frame))
 
     def _control_s(self, src: int, dst: int, now: float) -> float:
         """The part of a probe's time that was spent off the link.
@@ -211,7 +211,7 @@ class Fabric:
     def _join(self, switch: Switch, ports: Iterable[Any], now: float) -> None:
         dpid = switch.dpid
         log.info("switch %d connected, holding %d rules", dpid, len(switch.leftovers))
-        has_our_rules = any(map(wire.is_ours, switch.leftovers))
+        has_our_rules = any(map(messages.is_ours, switch.leftovers))
         if not has_our_rules:
             # It may be cabled anew. If no other is left, so may all be, as when Mininet restarts.
             self.hosts.forget_where(lambda _, end: end[0] == dpid or not self.switches)
@@ -263,7 +263,7 @@ class Fabric:
     def _error(self, switch: Switch, error: Any, now: float) -> None:
         self.counts["switch_errors"] += 1
         if switch.refused(error.xid):
-            log.warning("switch %d refused a rule: %s", switch.dpid, wire.error_name(error))
+            log.warning("switch %d refused a rule: %s", switch.dpid, messages.error_name(error))
             self._resend_s = min(self._resend_s, now + RETRY_S)
 
 

@@ -8,8 +8,8 @@ import networkx as nx
 
 from controller.openflow import rules
 from controller.openflow.hosts import Hosts
+from controller.openflow.messages import Rule
 from controller.openflow.topology import Topology
-from controller.openflow.wire import Rule
 
 Pair = tuple[str, str]  # source and destination IP address
 Path = tuple[int, ...]

@@ -5,7 +5,7 @@ from typing import Any
 
 from controller.config import ControllerConfig
 from controller.core.links import LinkStore
-from controller.openflow import packets, rules, wire
+from controller.openflow import messages, packets, rules
 from controller.openflow.counters import HEADER_BYTES, LinkMeter
 from controller.openflow.switch import Switch
 from controller.openflow.topology import Topology
@@ -52,12 +52,12 @@ class Monitor:
         self._switch.abandon_requests()
         self._switch.ping(now)
         self._topology.probe_switch(self._switch.dpid, now)
-        self._switch.ask(wire.PORT_STATS)
-        self._switch.ask(wire.flow_stats(rules.COUNT))
+        self._switch.ask(messages.PORT_STATS)
+        self._switch.ask(messages.flow_stats(rules.COUNT))
 
     def take_ports(self, ports: list[Any], now: float) -> None:
         """Take the whole reply to the port stats request."""
-        known = (port for port in ports if port.rx_bytes != wire.ALL_ONES)  # "not available"
+        known = (port for port in ports if port.rx_bytes != messages.ALL_ONES)  # "not available"
         self._port_bytes = now, {port.port_no: port.rx_bytes for port in known}
         self._finish()
 
@@ -72,7 +72,7 @@ class Monitor:
             return
         self._samples_left -= 1
         if not self._samples_left:
-            self._switch.send(wire.delete(rules.sample(port).cookie))
+            self._switch.send(messages.delete(rules.sample(port).cookie))
         frame = packets.read(data) if len(data) > HEADER_BYTES else None
         if frame and frame.src_ip and frame.dst_ip:
             rule = rules.one_flow(port, frame)
@@ -118,8 +118,8 @@ class Monitor:
     def _sample_next(self, ports: list[int]) -> None:
         """Sample one port a poll, taking them in turn."""
         if self._samples_left:
-            self._switch.send(wire.delete(rules.sample(self._sampled_port).cookie))
-            self._switch.send(wire.BARRIER)
+            self._switch.send(messages.delete(rules.sample(self._sampled_port).cookie))
+            self._switch.send(messages.BARRIER)
         self._sampled_port = min(ports, key=lambda port: (port <= self._sampled_port, port))
         self._samples_left = SAMPLE_PACKETS
         self._switch.send(rules.sample(self._sampled_port).message)

@@ -8,8 +8,8 @@ other traffic. PUNT hands to the controller what nothing else could place.
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from controller.openflow.messages import Rule, ofp
 from controller.openflow.packets import ARP, IPV4, PROBE, TCP, Frame
-from controller.openflow.wire import Rule, ofp
 
 ADMIT, PATHS, COUNT, FORWARD, PUNT = range(5)
 # Priorities in COUNT, which also tell its entries apart in a stats reply.

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
-from controller.openflow import wire
-from controller.openflow.wire import Rule, ofp
+from controller.openflow import messages
+from controller.openflow.messages import Rule, ofp
 
 MAX_REPLY_ENTRIES = 200_000
 
@@ -34,7 +34,7 @@ class Switch:
     def send(self, message: bytes) -> int:
         """Queue a message and return its transaction id."""
         self._xid = self._xid % ofp.MAX_XID + 1
-        self._outbox[self.dpid].append(wire.numbered(message, self._xid))
+        self._outbox[self.dpid].append(messages.numbered(message, self._xid))
         return self._xid
 
     def rule_count(self) -> int:
@@ -52,14 +52,14 @@ class Switch:
             elif cookie not in old:
                 self._unconfirmed[cookie] = self.send(rule.message)
         for cookie in old.keys() - new.keys():
-            self.send(wire.delete(cookie))
+            self.send(messages.delete(cookie))
         self._groups[group] = new
-        self._barriers.add(self.send(wire.BARRIER))
+        self._barriers.add(self.send(messages.BARRIER))
 
     def sweep(self) -> None:
         """Delete the leftovers that no group has taken over."""
         while self.leftovers:
-            self.send(wire.delete(self.leftovers.pop()))
+            self.send(messages.delete(self.leftovers.pop()))
 
     def holds(self, group: str, rule: Rule) -> bool:
         """Whether the switch has confirmed `rule` and still has it."""
@@ -97,7 +97,7 @@ class Switch:
         for group in self._groups.values():
             if rule := group.get(cookie):
                 self._unconfirmed[cookie] = self.send(rule.message)
-                self._barriers.add(self.send(wire.BARRIER))
+                self._barriers.add(self.send(messages.BARRIER))
 
     def ask(self, request: bytes) -> int:
         """Send a multipart request, and return the id that its reply will have."""
@@ -119,7 +119,7 @@ class Switch:
 
     def ping(self, now: float) -> None:
         """Start timing the control channel."""
-        self._echo = self.send(wire.ECHO), now
+        self._echo = self.send(messages.ECHO), now
 
     def pong(self, xid: int, now: float) -> None:
         """Finish timing the control channel."""

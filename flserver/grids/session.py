@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message
 
-from flclient import frames, wire
-from flclient.frames import Arrival, Kind
-from flclient.wire import WireError
+from flcommon import flower_internals, frames
+from flcommon.flower_internals import WireError
+from flcommon.frames import IncomingMessage, Kind
 from flserver.grids.base import Timing
 
 
@@ -37,7 +37,7 @@ class Session:
 
     def __init__(self) -> None:
         self._task: _Task | None = None
-        self._arrival: Arrival | None = None
+        self._arrival: IncomingMessage | None = None
         self._refusing = False
 
     @property
@@ -57,7 +57,7 @@ class Session:
         if kind is Kind.DATA and self._arrival:
             return self._data(self._arrival, body, now_s)
         if kind is Kind.START and not self._arrival:
-            return self._start(Arrival.start(body))
+            return self._start(IncomingMessage.start(body))
         if kind in (Kind.RECEIVED, Kind.COMPUTED) and not self._arrival:
             self._notice(kind, frames.text(body), now_s)
             return None
@@ -72,7 +72,7 @@ class Session:
                 raise WireError(f"a {kind.name} notice out of order")
             task.marks_s.append(now_s)
 
-    def _start(self, arrival: Arrival) -> Refused | None:
+    def _start(self, arrival: IncomingMessage) -> Refused | None:
         task = self._held(arrival.task_id)
         if task and len(task.marks_s) != 3:
             raise WireError("a reply before its notices")
@@ -82,7 +82,7 @@ class Session:
         arrival.discard()
         return Refused(arrival.task_id)
 
-    def _data(self, arrival: Arrival, body: memoryview, now_s: float) -> Finished | None:
+    def _data(self, arrival: IncomingMessage, body: memoryview, now_s: float) -> Finished | None:
         if not arrival.add(body):
             return None
         self._arrival = None
@@ -98,5 +98,5 @@ class Session:
 
 def _reply_to(task: Message, claimed: Message) -> Message:
     if claimed.has_error():
-        return wire.failed_reply(task, claimed.error.reason or "")
-    return wire.reply_to(task, claimed.content)
+        return flower_internals.failed_reply(task, claimed.error.reason or "")
+    return flower_internals.reply_to(task, claimed.content)

@@ -14,15 +14,15 @@ from urllib.parse import unquote
 import grpc
 from flwr.app import Message, RecordDict
 
-from flclient import frames, wire
-from flclient.credentials import Identity, check_name, read_identity
-from flclient.frames import Kind
-from flclient.outbox import Outbox
-from flclient.wire import WireError
+from flcommon import flower_internals, frames
+from flcommon.credentials import Identity, check_name, read_identity
+from flcommon.flower_internals import WireError
+from flcommon.frames import Kind
+from flcommon.outbox import Outbox
 from flserver.grids.base import Site
 from flserver.grids.mailbox import MailboxGrid
 from flserver.grids.session import Finished, Refused, Session
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class StreamGrid(MailboxGrid):
     ) -> None:
         super().__init__()
         identity = read_identity(listen, keys, insecure)
-        wire.claim_identity()
+        flower_internals.claim_identity()
         self.wire_scale = max(wire_scale, 1.0)
         self._silence_s = silence_s
         self._authenticated = identity is not None
@@ -109,19 +109,19 @@ class StreamGrid(MailboxGrid):
         return [self._push(message) for message in messages]
 
     def _push(self, message: Message) -> str:
-        task_id = wire.stamp(message)
+        task_id = flower_internals.stamp(message)
         try:
             download = frames.encode(task_id, message, self.wire_scale)
         except WireError as error:
             raise InputError(f"the model is too large for the stream: {error}") from error
-        task = wire.with_content(message, RecordDict())
+        task = flower_internals.with_content(message, RecordDict())
         with self._lock:
             self._awaited.add(task_id)
             if client := self._clients.get(message.metadata.dst_node_id):
                 client.queue.append((task, download))
                 self._send_next(client)
             else:
-                self._deliver(wire.lost_reply(task, "the client is not connected"))
+                self._deliver(flower_internals.lost_reply(task, "the client is not connected"))
         return task_id
 
     def _send_next(self, client: _Client) -> None:
@@ -200,7 +200,7 @@ class StreamGrid(MailboxGrid):
                 log.warning("%s left: %s", client.site.name, reason)
             for task in [client.session.task, *(task for task, _ in client.queue)]:
                 if task:
-                    self._deliver(wire.lost_reply(task, reason))
+                    self._deliver(flower_internals.lost_reply(task, reason))
             client.queue.clear()
         self._news.set()
 

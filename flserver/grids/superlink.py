@@ -19,7 +19,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from pydantic import TypeAdapter
 
-from flclient import mod, wire
+from flcommon import envelope, flower_internals
 from flserver.errors import RunError
 from flserver.grids.base import Site, Timing
 from flserver.grids.mailbox import MailboxGrid
@@ -65,8 +65,8 @@ class _Task:
 
 def download_s(idle_s: float, pushed_s: float, downloaded_s: float) -> float:
     """A download's time from the node's first poll after the push, given when it last polled."""
-    polls = math.ceil((pushed_s - idle_s) / wire.SUPERNODE_POLL_S)
-    return downloaded_s - (idle_s + max(polls, 0) * wire.SUPERNODE_POLL_S)
+    polls = math.ceil((pushed_s - idle_s) / flower_internals.SUPERNODE_POLL_S)
+    return downloaded_s - (idle_s + max(polls, 0) * flower_internals.SUPERNODE_POLL_S)
 
 
 def _resolved(seconds: float) -> float | None:
@@ -92,7 +92,7 @@ class SuperLinkGrid(MailboxGrid):
         super().__init__()
         self.set_run(grid.run)
         self._grid = grid
-        self._runtime = wire.Runtime.of(grid, POLL_S)
+        self._runtime = flower_internals.Runtime.of(grid, POLL_S)
         self._server_address = server_address
         self._nodes: dict[int, _Node] = {}
         #: By Flower's message id, which is known only after the push.
@@ -135,12 +135,12 @@ class SuperLinkGrid(MailboxGrid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         task_ids = []
         for message in messages:
-            task_id = wire.stamp(message)
+            task_id = flower_internals.stamp(message)
             with self._lock:
                 self._awaited.add(task_id)
                 self._destinations[task_id] = message.metadata.dst_node_id
-            content = mod.pack(message.content, self._flatten)
-            self._outbox.put((wire.with_content(message, RecordDict()), content, False))
+            content = envelope.pack(message.content, self._flatten)
+            self._outbox.put((flower_internals.with_content(message, RecordDict()), content, False))
             task_ids.append(task_id)
         return task_ids
 
@@ -159,7 +159,7 @@ class SuperLinkGrid(MailboxGrid):
     def _flatten(self, record: ArrayRecord) -> ArrayRecord:
         """Tasks with the same model share one flat copy, which the SuperLink also stores once."""
         if self._flattened is None or dict(self._flattened[0]) != dict(record):
-            self._flattened = (ArrayRecord(dict(record)), mod.flatten(record))
+            self._flattened = (ArrayRecord(dict(record)), envelope.flatten(record))
         return self._flattened[1]
 
     def _push_all(self) -> None:
@@ -183,7 +183,9 @@ class SuperLinkGrid(MailboxGrid):
             elif node and greeting:
                 node.greet_s = self.now() + GREETING_S / 10
             else:
-                self._deliver(wire.lost_reply(task, "the SuperLink did not take the task"))
+                self._deliver(
+                    flower_internals.lost_reply(task, "the SuperLink did not take the task")
+                )
 
     def _poll(self) -> None:
         answered_s = self.now() - NODE_POLL_S
@@ -228,14 +230,16 @@ class SuperLinkGrid(MailboxGrid):
         # Its tasks are still asked about, since that is what makes the SuperLink delete them.
         for task in (*self._tasks.values(), *self._uploading):
             if task.node is node:
-                self._deliver(wire.lost_reply(task.message, "its SuperNode left"))
+                self._deliver(flower_internals.lost_reply(task.message, "its SuperNode left"))
         self._news.set()
 
     def _greet(self, node_id: int, node: _Node) -> None:
         """Ask for the node's address, by a train message since every app's mods see those."""
         if node.address is None and self.now() >= node.greet_s:
             node.greet_s = math.inf
-            content = RecordDict({mod.ENVELOPE: ConfigRecord({"server": self._server_address})})
+            content = RecordDict(
+                {envelope.ENVELOPE: ConfigRecord({"server": self._server_address})}
+            )
             greeting = Message(RecordDict(), node_id, MessageType.TRAIN, ttl=GREETING_S)
             self._outbox.put((greeting, content, True))
 
@@ -281,7 +285,9 @@ class SuperLinkGrid(MailboxGrid):
                 self._admit(task.node, reply.content)
             else:
                 timing = self._time(task, reply.content, started_s, ended_s)
-                self._deliver(wire.reply_to(task.message, mod.unpack(reply.content)), timing)
+                self._deliver(
+                    flower_internals.reply_to(task.message, envelope.unpack(reply.content)), timing
+                )
         except Exception as error:
             ended_s = self.now()
             self._fail(task, error)
@@ -290,7 +296,7 @@ class SuperLinkGrid(MailboxGrid):
             self._uploading.discard(task)
 
     def _time(self, task: _Task, content: RecordDict, started_s: float, ended_s: float) -> Timing:
-        claimed_s = content.config_records[mod.ENVELOPE]["compute-s"]
+        claimed_s = content.config_records[envelope.ENVELOPE]["compute-s"]
         if not (isinstance(claimed_s, float) and claimed_s >= 0):
             raise ValueError("its compute time is not a time")
         compute_s = min(claimed_s, ended_s - task.pushed_s)
@@ -300,7 +306,7 @@ class SuperLinkGrid(MailboxGrid):
         return Timing(_resolved(s2c_s), compute_s, _resolved(ended_s - started_s))
 
     def _admit(self, node: _Node, content: RecordDict) -> None:
-        address = str(content.config_records[mod.ENVELOPE]["address"])
+        address = str(content.config_records[envelope.ENVELOPE]["address"])
         with self._lock:
             node.address = _ADDRESS.validate_python(address) if self._server_address else ""
         log.info("%s joined%s", node.name, node.address and f" from {node.address}")
@@ -308,7 +314,7 @@ class SuperLinkGrid(MailboxGrid):
 
     def _fail(self, task: _Task, error: Exception) -> None:
         if not task.greeting:
-            self._deliver(wire.failed_reply(task.message, str(error)))
+            self._deliver(flower_internals.failed_reply(task.message, str(error)))
             return
         with self._lock:
             task.node.greet_s = self.now() + GREETING_S / 10

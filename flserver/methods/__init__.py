@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from flserver.config import TrainingConfig
-from sdn_protocol.config_files import validate
-from sdn_protocol.errors import InputError
-from sdn_protocol.settings import Settings, resolve
+from hybridflow_utils.config_files import validate
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import Settings, resolve
 
 if TYPE_CHECKING:
     from flserver.methods.base import Method

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from flclient.arrays import Arrays
+from flcommon.arrays import Arrays
 from flserver.config import StrategyConfig
 from flserver.partition import Split, fastest_first
 from flserver.update import Forecast, Update
-from sdn_protocol.settings import Settings
+from hybridflow_utils.settings import Settings
 
 if TYPE_CHECKING:
-    from flserver.stage1 import Stage1
+    from flserver.aggregation.strategy import Stage1
 
 #: Entries to add to a task's config, by client.
 Assignments = Mapping[str, Mapping[str, int | float | str]]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from flserver.aggregation.staleness import mix
 from flserver.methods.base import Assignments, Continuous, Round
 from flserver.methods.hybridflow import MixingOptions
-from flserver.staleness import mix
 from flserver.update import Update
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from pydantic import Field
 
-from flclient.arrays import Arrays, apply_change
-from flserver import momentum
+from flcommon.arrays import Arrays, apply_change
+from flserver.aggregation import momentum
+from flserver.aggregation.staleness import decay
 from flserver.methods.base import Continuous, Round
-from flserver.staleness import decay
 from flserver.update import Update
-from sdn_protocol.settings import Settings
+from hybridflow_utils.settings import Settings
 
 
 class StepOptions(Settings):

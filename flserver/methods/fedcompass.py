@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import Field
 
+from flserver.aggregation.momentum import ChangeSum
 from flserver.errors import RunError
 from flserver.methods.base import Assignments, Round
 from flserver.methods.fedbuff import Buffered, StepOptions
-from flserver.momentum import ChangeSum
 from flserver.update import Update
 
 

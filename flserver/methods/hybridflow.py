@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import Field
 
-from flclient import arrays
-from flserver import staleness
-from flserver.importance import Importance
+from flcommon import arrays
+from flserver.aggregation import staleness
+from flserver.aggregation.importance import Importance
+from flserver.aggregation.staleness import Decay
 from flserver.methods.base import Method, Round, completion_times
 from flserver.methods.synchronous import SmartFlow
 from flserver.partition import Split, partition
-from flserver.staleness import Decay
 from flserver.update import Forecast, Update
-from sdn_protocol.settings import Settings
+from hybridflow_utils.settings import Settings
 
 
 class MixingOptions(Settings):

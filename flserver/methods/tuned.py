@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from flclient.arrays import Arrays, apply_change, norm, weights
-from flserver import momentum
+from flcommon.arrays import Arrays, apply_change, norm, weights
+from flserver.aggregation import momentum
+from flserver.aggregation.staleness import mix
+from flserver.aggregation.whitening import whiten
 from flserver.methods.base import Method, Round, completion_times
 from flserver.partition import Split, fastest_first
-from flserver.staleness import mix
 from flserver.update import Forecast, Update
-from flserver.whitening import whiten
-from sdn_protocol.settings import Settings
+from hybridflow_utils.settings import Settings
 
 #: What a late update is worth beside a fresh one, when a split is weighed.
 LATE_WORTH = 0.5

@@ -9,12 +9,12 @@ from typing import Any
 from rich.console import Console
 
 from flserver.errors import RunError
+from hybridflow_utils.errors import InputError
 from mininet_topos import sandbox, topology
 from mininet_topos.linux import EmulationError
-from sdn_protocol.errors import InputError
 from testbed.config import Experiment
 from testbed.doctor import why_no_emulation
-from testbed.emulation.job import Job, User
+from testbed.emulation.job import EmulationJob, User
 
 
 def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
@@ -26,7 +26,9 @@ def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
             f"network.backend: this machine cannot emulate: {reason}. "
             "See `hybridflow doctor`, or set network.backend=sim"
         )
-    job = Job(out=out.absolute(), resume=resume, quiet=quiet, user=User.current(), config=config)
+    job = EmulationJob(
+        out=out.absolute(), resume=resume, quiet=quiet, user=User.current(), config=config
+    )
     if not quiet:
         print(
             f"Starting {len(layout.graph)} switches and {len(layout.clients)} clients", flush=True
@@ -55,7 +57,7 @@ def caveats(summary: dict[str, Any]) -> Iterator[str]:
 def _supervise(job_json: str) -> None:
     from testbed.emulation.stack import Stack  # Imports Mininet, which a machine may lack.
 
-    stack = Stack(Job.model_validate_json(job_json))
+    stack = Stack(EmulationJob.model_validate_json(job_json))
     while stack.watch():
         pass
     stack.conclude()

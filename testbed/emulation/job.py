@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from hybridflow_utils.settings import Settings
 from mininet_topos.sandbox import PRIVATE
-from sdn_protocol.settings import Settings
 from testbed.config import Experiment
 
 SHARED = PRIVATE / "run"
@@ -57,7 +57,7 @@ class User(Settings):
             os.setegid(0)
 
 
-class Job(Settings):
+class EmulationJob(Settings):
     """One emulated run. With no `config`, it follows the config.yaml in `out`."""
 
     out: Path

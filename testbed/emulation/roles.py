@@ -12,15 +12,23 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from flclient import stream
-from flclient.workload import Workload
-from flserver import checkpoint
+from flclient.workloads.workload import Workload
 from flserver.grids.stream import StreamGrid
+from flserver.results import checkpoint
+from hybridflow_utils.files import write_atomic
 from mininet_topos.sandbox import wait_for
 from mininet_topos.topology import Layout
 from sdn_protocol.client import ZmqController
-from sdn_protocol.files import write_atomic
 from testbed.config import Experiment
-from testbed.emulation.job import CONNECTED, CONTROLLER_ENDPOINT, DONE, FACTS, GO, OVERRUNS, Job
+from testbed.emulation.job import (
+    CONNECTED,
+    CONTROLLER_ENDPOINT,
+    DONE,
+    FACTS,
+    GO,
+    OVERRUNS,
+    EmulationJob,
+)
 from testbed.serve import serve
 
 PORT = 9092
@@ -30,7 +38,7 @@ START_S = 600.0
 class Roles:
     """Holds the workload that all the processes inherit."""
 
-    def __init__(self, job: Job, config: Experiment, layout: Layout) -> None:
+    def __init__(self, job: EmulationJob, config: Experiment, layout: Layout) -> None:
         self._job, self._config, self._layout = job, config, layout
         self._address = f"{layout.server.ip}:{PORT}"
         self._workload = Workload(

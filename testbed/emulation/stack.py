@@ -8,18 +8,26 @@ import time
 from contextlib import closing
 from importlib.resources import files
 
+from hybridflow_utils.files import write_atomic
 from mininet_topos import topology
 from mininet_topos.background import Background
 from mininet_topos.cpu import CpuVerdict, CpuWatch
 from mininet_topos.linux import EmulationError, favour
-from mininet_topos.network import OPENFLOW_PORT, Network
+from mininet_topos.network import OPENFLOW_PORT, EmulatedNetwork
 from mininet_topos.sandbox import python_path, wait_for
 from sdn_protocol.client import ControllerError, ZmqController
-from sdn_protocol.files import write_atomic
 from testbed.config import load
 from testbed.doctor import ryu_manager
-from testbed.emulation.job import CONNECTED, CONTROLLER_ENDPOINT, DONE, FACTS, GO, SHARED, Job
-from testbed.emulation.nursery import Child, Nursery, failure
+from testbed.emulation.fork_server import Child, Nursery, failure
+from testbed.emulation.job import (
+    CONNECTED,
+    CONTROLLER_ENDPOINT,
+    DONE,
+    FACTS,
+    GO,
+    SHARED,
+    EmulationJob,
+)
 from testbed.folder import CONFIG
 
 WARM_UP_POLLS = 3.5
@@ -37,7 +45,7 @@ class Stack:
     and the clients join while the controller samples the background.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: EmulationJob) -> None:
         self.job = job
         self.config = job.config or load(job.out / CONFIG)
         self.layout = topology.build(self.config.network, self.config.seed)
@@ -46,7 +54,7 @@ class Stack:
         os.chown(SHARED, job.user.uid, job.user.gid)
         self._nursery = Nursery(job, self.config, self.layout)
         self.controller = self.start_controller()
-        self.network = Network(self.layout, self.config.network)
+        self.network = EmulatedNetwork(self.layout, self.config.network)
         self._await_links()
         background = Background(self.network, self.config.seed)
         wait_for(background.flowing, "the background traffic to flow", DISCOVERY_S)

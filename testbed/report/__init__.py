@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from sdn_protocol.files import write_atomic
+from hybridflow_utils.files import write_atomic
 from testbed.report import explorer, figures, standings
 from testbed.report.results import Results, read_results
 

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from pydantic_core import from_json, to_json
 
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from testbed import outline
 from testbed.outline import Outline, Switch
 from testbed.report.results import PHASES, PREDICTED, Run

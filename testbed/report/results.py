@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
-from flserver.records import FORMAT, time_to_target
-from sdn_protocol.config_files import MAX_FILE_BYTES, read_config, read_json, validate
-from sdn_protocol.errors import InputError
+from flserver.results.rows import FORMAT, time_to_target
+from hybridflow_utils.config_files import MAX_FILE_BYTES, read_config, read_json, validate
+from hybridflow_utils.errors import InputError
 from testbed import outline
 from testbed.folder import is_finished
 from testbed.keypaths import ABSENT, Key, get, leaves, split

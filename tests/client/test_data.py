@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flclient import data
-from flclient.config import DataConfig
-from flclient.splits import split
-from sdn_protocol.errors import InputError
+from flclient.workloads import data
+from flclient.workloads.config import DataConfig
+from flclient.workloads.splits import split
+from hybridflow_utils.errors import InputError
 from tests.support.image_sets import NAMES, clean, grey, png, write
 
 
@@ -152,7 +152,7 @@ def test_a_failed_download_names_the_way_round_it(tmp_path):
 
         do_HEAD = do_GET
 
-    code = "from flclient.data import *; load(DataConfig(name='cifar10'))"
+    code = "from flclient.workloads.data import *; load(DataConfig(name='cifar10'))"
     with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}

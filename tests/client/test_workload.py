@@ -9,15 +9,16 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from pydantic import ValidationError
 from torch import nn
 
-from flclient import data, wire
-from flclient.config import ClientConfig, DataConfig, ModelConfig
-from flclient.models import MODELS
-from flclient.models.mobilenet import mobilenet_v3_large
-from flclient.models.small import cnn
-from flclient.training import Learner
-from flclient.workload import Workload
-from sdn_protocol.errors import InputError
-from sdn_protocol.settings import resolve
+from flclient.workloads import data
+from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
+from flclient.workloads.models import MODELS
+from flclient.workloads.models.mobilenet import mobilenet_v3_large
+from flclient.workloads.models.small import cnn
+from flclient.workloads.training import Learner
+from flclient.workloads.workload import Workload
+from flcommon import flower_internals
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import resolve
 from tests.support import own_app
 
 
@@ -27,7 +28,7 @@ def workload(model=None, clients=4, seed=1, **client):
 
 
 def train(load, partition=0, config=None, paced=False):
-    wire.claim_identity()
+    flower_internals.claim_identity()
     content = RecordDict({"arrays": load.initial_arrays(), "config": ConfigRecord(config)})
     context = Context(0, 2, {"partition-id": partition}, RecordDict(), {})
     return load.client_app(paced)(Message(content, 2, "train"), context)

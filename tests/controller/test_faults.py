@@ -6,7 +6,7 @@ import pytest
 
 from controller import memory
 from controller.config import ControllerConfig
-from controller.openflow.wire import PROTOCOL, parser
+from controller.openflow.messages import PROTOCOL, parser
 from tests.controller.test_paths import assert_installed, load
 from tests.support.switch_model import SQUARE, Network, square
 

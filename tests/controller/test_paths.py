@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from controller import service
-from controller.openflow.wire import PROTOCOL, parser
+from controller.openflow.messages import PROTOCOL, parser
 from sdn_protocol.messages import EstimateRequest
 from tests.support.switch_model import SQUARE, Network, square
 

@@ -9,9 +9,9 @@ import pytest
 import zmq
 
 from controller.config import ControllerConfig, load
+from hybridflow_utils.errors import InputError
 from mininet_topos.sandbox import wait_for
 from sdn_protocol.client import ControllerError, ZmqController
-from sdn_protocol.errors import InputError
 from sdn_protocol.keys import make_keys
 from sdn_protocol.messages import MAX_REQUEST_BYTES
 from tests.support.live_controller import LiveController

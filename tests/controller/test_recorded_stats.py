@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from os_ken.ofproto import ofproto_parser
 
-from controller.openflow import rules, wire
+from controller.openflow import messages, rules
 from tests.support.switch_model import Network
 
 FILE = Path(__file__).parent / "recordings/stats.json.gz"
@@ -17,8 +17,8 @@ BACKGROUND_MBPS = MBPS["tcp"] + MBPS["udp"]
 
 
 def parse(part, xid=0):
-    data = wire.numbered(bytes.fromhex(part), xid)
-    return ofproto_parser.msg(wire.PROTOCOL, *ofproto_parser.header(data), data)
+    data = messages.numbered(bytes.fromhex(part), xid)
+    return ofproto_parser.msg(messages.PROTOCOL, *ofproto_parser.header(data), data)
 
 
 class Replay(Network):
@@ -29,7 +29,7 @@ class Replay(Network):
         self._index, self._cut_short = 0, cut_short
 
     def report(self, dpid, xid, body):
-        kinds = {wire.PORT_STATS[8:]: "ports", wire.flow_stats(rules.COUNT)[8:]: "flows"}
+        kinds = {messages.PORT_STATS[8:]: "ports", messages.flow_stats(rules.COUNT)[8:]: "flows"}
         if dpid != 2 or body not in kinds:
             super().report(dpid, xid, body)
             return

@@ -163,7 +163,7 @@ def test_training_outlasts_a_controller_that_hangs_and_dies_and_returns_to_it(sc
     def from_history(row):
         return row["predicted_s2c_s"] and not advised(row)
 
-    monkeypatch.setattr("flserver.advisor.RETRY_S", 2)
+    monkeypatch.setattr("flserver.planning.controller_link.RETRY_S", 2)
     endpoint = f"tcp://127.0.0.1:{streams.free_port()}"
     controller = scene.party("controller", endpoint)
     scene.client("a")

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg, FedAvgM
 from flclient import site
 from flserver import deploy
 from flserver.grids.stream import StreamGrid
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from testbed import keys
 from tests.support import flower, streams
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from hybridflow_utils.errors import InputError
 from mininet_topos import sandbox
 from mininet_topos.linux import EmulationError
-from sdn_protocol.errors import InputError
 from tests.support.emulation import descendants, isolated, network, running
 
 pytestmark = pytest.mark.emulation

@@ -13,8 +13,8 @@ from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
 from mininet_topos.topology import Host, Layout, build
 from netsim import network as netsim
+from netsim.link import drop_share
 from netsim.network import SimNetwork
-from netsim.wire import drop_share
 from sdn_protocol.client import ControllerError
 from sdn_protocol.messages import ReportRequest
 

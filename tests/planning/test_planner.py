@@ -9,7 +9,7 @@ from pytest import approx
 
 from controller.core import planner as planner_module
 from controller.core.schedulers.base import Assignment, Route
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from sdn_protocol.messages import Paths
 from tests.support.planning import DIAMOND, address, plan, planner, report, request, snapshot
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
+from hybridflow_utils.errors import InputError
 from sdn_protocol.client import ControllerError, NoReplyError, ZmqController
-from sdn_protocol.errors import InputError
 from sdn_protocol.keys import make_keys, require_protection
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybridflow_utils.errors import InputError
 from sdn_protocol import messages
-from sdn_protocol.errors import InputError
 from sdn_protocol.messages import EstimateRequest, PlanInput, Snapshot, parse_request
 
 ESTIMATE = {

@@ -4,8 +4,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from flserver.advisor import Advisor
-from flserver.records import TaskRow
+from flserver.planning.controller_link import ControllerLink
+from flserver.results.rows import TaskRow
 from sdn_protocol.client import ControllerError, NoReplyError
 from sdn_protocol.messages import EstimateReply
 
@@ -16,7 +16,7 @@ def after_a_task(s2c_s, c2s_s, error=None):
     controller = Mock()
     controller.estimate.return_value = EstimateReply(round=1, estimates={"a": (1, 1)}, paths={})
     controller.report.side_effect = error
-    advisor = Advisor(controller, "10.0.0.1", lambda: 100.0)
+    advisor = ControllerLink(controller, "10.0.0.1", lambda: 100.0)
     advisor.estimate(1, **ASKED)
     measured = {"s2c_s": s2c_s, "c2s_s": c2s_s, "s2c_bytes": 10, "c2s_bytes": 5}
     advisor.report([TaskRow(1, "a", "sync", None, None, None, start_s=0, **measured)])

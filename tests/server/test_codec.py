@@ -4,11 +4,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flclient import arrays
-from flclient.codec_mod import CHANGE, HEADER
-from flclient.codecs import CODECS, changes, codec_named
-from flclient.records import from_record, to_record
-from flserver.channel import CodedChannel
+from flcommon import arrays
+from flcommon.codecs import CODECS, changes, codec_named
+from flcommon.codecs.header import CHANGE, HEADER
+from flcommon.records import from_record, to_record
+from flserver.dispatch.channel import CodedChannel
 from tests.support.scripted import Client, ScriptedGrid, fresh_context, run
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from flclient.records import from_record
+from flcommon.records import from_record
 from tests.support.scripted import Client, ScriptedGrid, run, train_with
 
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flserver import staleness
-from flserver.importance import Importance
+from flserver.aggregation import staleness
+from flserver.aggregation.importance import Importance
 from flserver.methods.tuned import split_where_it_pays
 from flserver.partition import async_penalties, partition
 from flserver.update import Forecast
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 
 TIMES = {"a": 10.0, "b": 12.0, "c": 20.0, "d": 50.0}
 EQUAL = dict.fromkeys(TIMES, 1.0)

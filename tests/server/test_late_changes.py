@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
+from flserver.aggregation.strategy import Stage1
 from flserver.methods.base import Round
 from flserver.methods.tuned import Tuned, TunedOptions, rebased
-from flserver.stage1 import Stage1
 from flserver.update import Update
 
 

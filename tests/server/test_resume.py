@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flclient.records import from_record
+from flcommon.records import from_record
 from flserver.errors import RunError
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from tests.support.scripted import Client, ScriptedGrid, run
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from flclient.records import from_record, to_record
+from flcommon.records import from_record, to_record
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
-from flserver.loop import train
 from flserver.methods import METHODS
+from flserver.training import train
+from hybridflow_utils.errors import InputError
 from sdn_protocol.client import NoReplyError
-from sdn_protocol.errors import InputError
 from sdn_protocol.messages import EstimateReply, Snapshot
 from tests.support.scripted import Client, ScriptedGrid, run
 

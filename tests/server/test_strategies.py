@@ -7,9 +7,9 @@ import pytest
 from flwr.serverapp import strategy as stock
 from flwr.supercore import privacy_accounting as accounting
 
-from flclient.records import from_record
-from flserver.stage1 import Stage1
-from sdn_protocol.errors import InputError
+from flcommon.records import from_record
+from flserver.aggregation.strategy import Stage1
+from hybridflow_utils.errors import InputError
 from tests.support.scripted import Client, ScriptedGrid, run, train_with
 
 CLIP = 0.01

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flclient.records import from_record
-from flserver.whitening import whiten
+from flcommon.records import from_record
+from flserver.aggregation.whitening import whiten
 from tests.support.scripted import Client, ScriptedGrid, run
 
 

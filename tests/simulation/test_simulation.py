@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from flclient.workload import Workload
+from flclient.workloads.workload import Workload
 from testbed import simulation
 from testbed.config import load
 from tests.support import own_app

@@ -8,14 +8,14 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
-from flclient.codec_mod import HEADER
-from flclient.codecs import changes
-from flclient.config import ClientConfig, DataConfig, ModelConfig
-from flclient.records import from_record
-from flclient.workload import Workload
+from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
+from flclient.workloads.workload import Workload
+from flcommon.codecs import changes
+from flcommon.codecs.header import HEADER
+from flcommon.records import from_record
 from flserver.errors import RunError
 from flserver.grids.base import Site, Timing
-from testbed.virtual_grid import VirtualGrid
+from netsim.grid import VirtualGrid
 from tests.support import own_app
 
 
@@ -136,7 +136,7 @@ def test_a_dead_worker_is_a_clear_error():
 
 def test_workers_end_when_their_parent_is_killed():
     code = (
-        "import os, signal; from testbed.workers import Workers;"
+        "import os, signal; from netsim.workers import Workers;"
         "pool = Workers(None, 2); print('forked', flush=True); os.kill(os.getpid(), signal.SIGKILL)"
     )
     # The output pipe closes only when every process that inherited it has ended.

@@ -7,7 +7,7 @@ from annotated_types import Ge, Gt, Le, Lt
 from pydantic_core import to_jsonable_python
 
 from flserver import methods
-from sdn_protocol.config_files import sections_in
+from hybridflow_utils.config_files import sections_in
 from testbed.config import SECTIONS, Experiment
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "config.md"

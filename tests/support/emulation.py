@@ -21,7 +21,7 @@ import networkx as nx
 from mininet_topos import sandbox
 from mininet_topos.config import NetworkConfig
 from mininet_topos.linux import inside, run
-from mininet_topos.network import Network
+from mininet_topos.network import EmulatedNetwork
 from mininet_topos.topology import FIRST_ADDRESS, Host, Layout
 
 
@@ -45,7 +45,7 @@ def network(links, hosts, capacity_mbps=10, load=None, **config):
         for index, (name, switch) in enumerate(hosts.items())
     )
     config = {"background": {"protocol": "none"}, "queue_packets": 100, **config}
-    return Network(Layout(graph, load or {}, first, tuple(rest)), NetworkConfig(**config))
+    return EmulatedNetwork(Layout(graph, load or {}, first, tuple(rest)), NetworkConfig(**config))
 
 
 def bridge(net):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import Context, Message, MetricRecord, RecordDict
 
-from flclient import wire
 from flclient.codec_mod import codec_mod
-from flclient.records import from_record, to_record
+from flcommon import flower_internals
+from flcommon.records import from_record, to_record
 from flserver.config import TrainingConfig
 from flserver.grids.base import Site, TimedGrid, Timing
-from flserver.loop import train
+from flserver.training import train
 
 
 def first_model():
@@ -57,7 +57,7 @@ class ScriptedGrid(TimedGrid):
     virtual = True
 
     def __init__(self, copies=1, **clients):
-        wire.claim_identity()
+        flower_internals.claim_identity()
         self.clients = dict(enumerate(clients.items(), start=2))
         self._copies, self._now, self._open, self._times = copies, 0.0, {}, {}
         self._ids = map(str, itertools.count())
@@ -78,12 +78,12 @@ class ScriptedGrid(TimedGrid):
             node = message.metadata.dst_node_id
             assert all(reply.metadata.src_node_id != node for _, reply in self._open.values())
             client = self.clients[node][1]
-            ids.append(wire.stamp(message, next(self._ids)))
+            ids.append(flower_internals.stamp(message, next(self._ids)))
             seconds = client.seconds * message.content["config"].get("local-steps", 10) / 10
             try:
                 reply = codec_mod(message, client.context, client.train)
             except ConnectionError:
-                reply = wire.lost_reply(message, "the client is gone")
+                reply = flower_internals.lost_reply(message, "the client is gone")
             self._open[ids[-1]] = self._now + seconds, reply
             self._times[ids[-1]] = Timing(seconds / 4, seconds / 2, seconds / 4)
         return ids

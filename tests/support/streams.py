@@ -12,7 +12,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from flclient import frames, stream
+from flclient import stream
+from flcommon import frames
 
 PATIENCE_S = 60
 

@@ -16,7 +16,7 @@ from os_ken.lib.packet import arp, ethernet, ipv4, packet, tcp, udp
 
 from controller.config import ControllerConfig
 from controller.memory import Memory
-from controller.openflow.wire import PROTOCOL, ofp, parser
+from controller.openflow.messages import PROTOCOL, ofp, parser
 from controller.service import Service
 
 BROADCAST = "ff:ff:ff:ff:ff:ff"

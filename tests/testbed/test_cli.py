@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from testbed import cli
+from testbed.commands import arguments
 
 #: Two ways from switch 1 to switch 3: a direct one that is nearly full, and a free one through 2.
 SNAPSHOT = {
@@ -93,7 +94,7 @@ def test_the_quick_commands_import_nothing_heavy(arguments, status, spared):
 
 
 def test_a_missing_extra_is_named(hybridflow, monkeypatch):
-    monkeypatch.setattr(cli, "find_spec", lambda name: None if name == "torch" else name)
+    monkeypatch.setattr(arguments, "find_spec", lambda name: None if name == "torch" else name)
     ended = hybridflow("run", "demo")
     assert ended.status == 1
     assert "needs torch" in ended.err and ".[train]" in ended.err

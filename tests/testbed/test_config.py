@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from controller import config as controller_config
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from testbed.config import SCENARIOS, Experiment, load
-from testbed.emulation.job import Job, User
+from testbed.emulation.job import EmulationJob, User
 from tests.support import config_reference
 
 CLEAN = """\
@@ -163,8 +163,10 @@ def test_text_that_looks_like_a_number_is_saved_as_text():
 
 def test_an_emulated_runs_processes_get_the_config_as_it_is():
     config = load(file(PER_METHOD), ["method=fedasync", "client.run_config={a: 1.0, b: '1'}"])
-    job = Job(out="a", resume=True, quiet=True, user=User.current(), config=config)
-    assert Job.model_validate_json(job.model_dump_json()).config.to_yaml() == config.to_yaml()
+    job = EmulationJob(out="a", resume=True, quiet=True, user=User.current(), config=config)
+    assert (
+        EmulationJob.model_validate_json(job.model_dump_json()).config.to_yaml() == config.to_yaml()
+    )
 
 
 def test_the_controller_takes_an_experiments_file_and_no_other_key_beside_its_section():

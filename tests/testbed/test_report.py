@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks import made_up
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from testbed.report import explorer, standings, write_report
 from testbed.report.results import read_results
 

@@ -13,7 +13,7 @@ from statistics import fmean
 import pytest
 import yaml
 
-from flclient import data
+from flclient.workloads import data
 from flserver.errors import RunError
 from testbed import compare, doctor, report, simulation
 from tests.support import image_sets
@@ -213,7 +213,7 @@ def test_a_start_that_failed_leaves_its_folder_free(hybridflow, plain_reports):
 
 def test_two_runs_cannot_share_a_folder_until_one_is_killed(hybridflow, plain_reports):
     hold = (
-        "import os; from pathlib import Path; from flserver.custody import locked\n"
+        "import os; from pathlib import Path; from flserver.results.layout import locked\n"
         "with locked(Path('a')): os.fork() or print(flush=True); os.read(0, 1)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -5,9 +5,9 @@ import json
 import networkx as nx
 import pytest
 
+from hybridflow_utils.errors import InputError
 from mininet_topos import sources, topology
 from mininet_topos.config import MAX_SWITCHES, NetworkConfig
-from sdn_protocol.errors import InputError
 
 # An island first, a repeated label, a parallel link each way round, and a self-loop.
 NODES = [(9, "Island"), (0, "Zürich"), (1, "None"), (2, "None"), (3, "<b>$(x)")]

@@ -5,9 +5,9 @@ import pytest
 import topohub
 from pydantic import ValidationError
 
+from hybridflow_utils.errors import InputError
 from mininet_topos import sources, topology
 from mininet_topos.config import NetworkConfig
-from sdn_protocol.errors import InputError
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flclient import frames, wire
-from flclient.frames import Arrival, Kind
-from flclient.wire import WireError
+from flcommon import flower_internals, frames
+from flcommon.flower_internals import WireError
+from flcommon.frames import IncomingMessage, Kind
 from flserver.grids.base import Timing
 from flserver.grids.session import Finished, Session
 from tests.support import streams
@@ -19,12 +19,12 @@ from tests.support import streams
 TASK_ID = "0123456789abcdef" * 2
 EDGES = [0, 1, 7, frames.CHUNK_BYTES - 1, frames.CHUNK_BYTES, 2 * frames.CHUNK_BYTES + 1]
 
-wire.claim_identity()
+flower_internals.claim_identity()
 
 
 def holding_a_task():
     task, session = streams.task(2), Session()
-    wire.stamp(task, TASK_ID)
+    flower_internals.stamp(task, TASK_ID)
     session.begin(task, 10.0)
     return session
 
@@ -41,7 +41,7 @@ def test_a_message_survives_its_frames(sizes, wire_scale):
         }
     )
     start, *rest = frames.encode(TASK_ID, Message(content, 2, "train"), wire_scale)
-    arrival = Arrival.start(frames.parse(start)[1])
+    arrival = IncomingMessage.start(frames.parse(start)[1])
     whole = [arrival.add(frames.parse(data)[1]) for data in rest]
     assert whole == [False] * (len(rest) - 1) + [True]
     assert max(map(len, rest)) <= frames.CHUNK_BYTES + 1

@@ -9,10 +9,11 @@ import pytest
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
-from flclient import frames, stream
+from flclient import stream
+from flcommon import frames
 from flserver.grids.base import Site
 from flserver.grids.stream import StreamGrid
-from sdn_protocol.errors import InputError
+from hybridflow_utils.errors import InputError
 from tests.support import streams
 from tests.support.streams import PATIENCE_S, exchange, model, node_of, reply_to, task, until
 

@@ -13,7 +13,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
-from flclient import mod, wire
+from flclient import mod
+from flcommon import flower_internals
 from flserver.errors import RunError
 from flserver.grids import superlink
 from flserver.grids.base import Site
@@ -39,7 +40,7 @@ class Node:
         return until(lambda: self.state.get_message_ins(self.id, 1), "a message")[0]
 
     def send(self, reply):
-        wire.stamp(reply)
+        flower_internals.stamp(reply)
         assert self.state.store_message_res(reply)
 
     def work(self):
@@ -58,7 +59,7 @@ def flower(monkeypatch):
         "", "", "", {}, NOOP_FEDERATION_ID, None, "", TaskType.SERVER_APP
     )
     grid.set_run(grid.state.get_run_info(run_ids=[run_id])[0])
-    wire.claim_identity()
+    flower_internals.claim_identity()
     monkeypatch.setattr(TaskIdentity, "_run_id", run_id)
     monkeypatch.setattr(superlink, "NODE_POLL_S", 0.1)
     return grid

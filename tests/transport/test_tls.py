@@ -7,8 +7,8 @@ import grpc
 import pytest
 
 from flserver.grids.stream import StreamGrid
+from hybridflow_utils.errors import InputError
 from sdn_protocol import keys as curve
-from sdn_protocol.errors import InputError
 from testbed import keys
 from tests.support import streams
 from tests.support.streams import PATIENCE_S, exchange, node_of, task

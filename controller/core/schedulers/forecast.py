@@ -54,7 +54,7 @@ def _pipe(link: LinkState) -> Pipe:
     return Pipe(pipe.open_mbps * health, pipe.tcp_mbps * health, pipe.tcp_flows)
 
 
-class Forecast:
+class Timeline:
     """Predicts a round: each job downloads from its start, computes, and uploads at once."""
 
     def __init__(self, problem: Problem, rough: bool) -> None:

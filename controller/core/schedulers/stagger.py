@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from controller.core.schedulers.forecast import Forecast, Leg, Trial
+from controller.core.schedulers.forecast import Leg, Timeline, Trial
 
 # How many of its lone durations a download starts ahead, so that its links never idle.
 LEAD = 1.2
@@ -16,7 +16,7 @@ PROMOTION = 0.25
 PROMOTION_DECAY = 3.0
 
 
-def _turns_s(forecast: Forecast, legs: Sequence[Leg]) -> dict[int, float]:
+def _turns_s(forecast: Timeline, legs: Sequence[Leg]) -> dict[int, float]:
     """The time that each link spends per transfer when it is kept full."""
     loads = Counter(link for leg in legs for link in leg.links)
     return {
@@ -25,7 +25,7 @@ def _turns_s(forecast: Forecast, legs: Sequence[Leg]) -> dict[int, float]:
     }
 
 
-def urgent_first(forecast: Forecast, down: Sequence[Leg], up: Sequence[Leg]) -> list[int]:
+def urgent_first(forecast: Timeline, down: Sequence[Leg], up: Sequence[Leg]) -> list[int]:
     """Order the jobs: next is the one with most still to do after its download, for least delay.
 
     What is still to do is its compute, and the backlog on the busiest link of its upload. So each
@@ -57,7 +57,7 @@ def urgent_first(forecast: Forecast, down: Sequence[Leg], up: Sequence[Leg]) -> 
     return order
 
 
-def paced(forecast: Forecast, down: Sequence[Leg], order: Sequence[int]) -> list[float]:
+def paced(forecast: Timeline, down: Sequence[Leg], order: Sequence[int]) -> list[float]:
     """Start each download about its lone duration before its links would be done with it.
 
     The pace is that of full links, so a download that runs late is joined by the next, and
@@ -74,7 +74,7 @@ def paced(forecast: Forecast, down: Sequence[Leg], order: Sequence[int]) -> list
     return start_s
 
 
-def promoted(forecast: Forecast, trial: Trial, order: Sequence[int]) -> list[int]:
+def promoted(forecast: Timeline, trial: Trial, order: Sequence[int]) -> list[int]:
     """The same order, with the jobs that ended `trial` moved forward."""
     scale_s = statistics.median(leg.alone_s for leg in trial.down) / PROMOTION_DECAY
     place = {i: position / len(order) for position, i in enumerate(order)}

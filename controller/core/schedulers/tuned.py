@@ -8,7 +8,7 @@ from operator import attrgetter
 from controller.core.graph import Direction
 from controller.core.schedulers.balance import cheapest_paths
 from controller.core.schedulers.base import Assignment, Problem, Route
-from controller.core.schedulers.forecast import Forecast, Leg, Trial
+from controller.core.schedulers.forecast import Leg, Timeline, Trial
 from controller.core.schedulers.stagger import paced, promoted, urgent_first
 from controller.core.sharing import HANDOFF_S, startup_s
 
@@ -36,7 +36,7 @@ class Tuned:
     def schedule(self, problem: Problem) -> dict[str, Assignment]:
         """Raw times are those of the chosen plan in the fluid model."""
         search = len(problem.jobs) <= MAX_JOBS_SEARCHED
-        forecast = Forecast(problem, rough=not search)
+        forecast = Timeline(problem, rough=not search)
         routings = [_balanced(forecast)]
         if search:
             contested = any(pipe.tcp_mbps for pipe in forecast.pipes)
@@ -78,7 +78,7 @@ def _haste(problem: Problem, trial: Trial) -> float:
     return min(statistics.median(factors), 1.0)
 
 
-def _staggered(forecast: Forecast, routings: Sequence[Routing], search: bool) -> Trial:
+def _staggered(forecast: Timeline, routings: Sequence[Routing], search: bool) -> Trial:
     tried = [
         (forecast.run(down, up, paced(forecast, down, order)), order)
         for down, up in routings
@@ -93,7 +93,7 @@ def _staggered(forecast: Forecast, routings: Sequence[Routing], search: bool) ->
     return best
 
 
-def _balanced(forecast: Forecast) -> Routing:
+def _balanced(forecast: Timeline) -> Routing:
     """The paths on which the busiest link finishes soonest."""
 
     def legs(direction: Direction) -> list[Leg]:
@@ -108,7 +108,7 @@ def _balanced(forecast: Forecast) -> Routing:
     return legs(Direction.S2C), legs(Direction.C2S)
 
 
-def _direct(forecast: Forecast, balanced: Routing, wariness: float) -> Routing:
+def _direct(forecast: Timeline, balanced: Routing, wariness: float) -> Routing:
     """Paths that also shun thin links, long round trips and fights, with urgent jobs served first.
 
     A job is urgent if the round waits for it and its compute leaves it no time to queue.
@@ -137,7 +137,7 @@ def _direct(forecast: Forecast, balanced: Routing, wariness: float) -> Routing:
     return legs(Direction.S2C, spans_s[0]), legs(Direction.C2S, spans_s[1])
 
 
-def _span_s(forecast: Forecast, legs: Sequence[Leg]) -> float:
+def _span_s(forecast: Timeline, legs: Sequence[Leg]) -> float:
     """About when the last of these transfers ends, if they start together."""
     loads = Counter(link for leg in legs for link in leg.links)
     done_s = [legs[0].mbit / forecast.pipes[link].share_mbps(n) for link, n in loads.items()]
@@ -145,7 +145,7 @@ def _span_s(forecast: Forecast, legs: Sequence[Leg]) -> float:
 
 
 def _spread(
-    forecast: Forecast, direction: Direction, groups: Sequence[Sequence[int]], cost: Cost
+    forecast: Timeline, direction: Direction, groups: Sequence[Sequence[int]], cost: Cost
 ) -> list[Leg]:
     """Route each group of jobs at least cost, on top of tasks in flight and earlier groups."""
     jobs, network = forecast.problem.jobs, forecast.problem.network

@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from controller.openflow import rules, wire
+from controller.openflow import messages, rules
 from mininet_topos.linux import run
 from mininet_topos.sandbox import PRIVATE
 from tests.support import emulation
@@ -63,9 +63,9 @@ def ask(channel, request):
     while True:
         head = channel.recv(8, socket.MSG_WAITALL)
         message = head + channel.recv(int.from_bytes(head[2:4]) - 8, socket.MSG_WAITALL)
-        if message[1] == wire.ofp.OFPT_MULTIPART_REPLY:
+        if message[1] == messages.ofp.OFPT_MULTIPART_REPLY:
             parts.append(message.hex())
-            if not message[11] & wire.ofp.OFPMPF_REPLY_MORE:
+            if not message[11] & messages.ofp.OFPMPF_REPLY_MORE:
                 return parts
 
 
@@ -115,15 +115,17 @@ def record():
             "reset": replace_cable,
         }
         channel.connect(str(PRIVATE / "s2.mgmt"))
-        channel.sendall(struct.pack("!BBHI", wire.ofp.OFP_VERSION, wire.ofp.OFPT_HELLO, 8, 0))
+        channel.sendall(
+            struct.pack("!BBHI", messages.ofp.OFP_VERSION, messages.ofp.OFPT_HELLO, 8, 0)
+        )
         polls, start = [], time.monotonic()
         for phase, count in PHASES.items():
             changes[phase]()
             for _ in range(count):
                 time.sleep(max(0, start + len(polls) + 1 - time.monotonic()))
                 ports, flows = (
-                    ask(channel, wire.PORT_STATS),
-                    ask(channel, wire.flow_stats(rules.COUNT)),
+                    ask(channel, messages.PORT_STATS),
+                    ask(channel, messages.flow_stats(rules.COUNT)),
                 )
                 polls.append({"phase": phase, "ports": ports, "flows": flows})
     return {

@@ -1,0 +1,1 @@
+"""The bundled PyTorch workloads. A site with its own app needs none of them."""

@@ -1,0 +1,128 @@
+"""The `data`, `model` and `client` sections of a config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from flclient.workloads.models import MODELS
+from hybridflow_utils.settings import Settings, canonical
+
+ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+
+
+class PartitionerConfig(Settings):
+    """How the training set is split over the clients."""
+
+    name: str = Field(
+        "pathological",
+        description="A class in `flwr_datasets.partitioner`, with or without `Partitioner` at its "
+        "end, or an import path.",
+    )
+    args: dict[str, Any] = Field({}, description="Keyword arguments of that class.")
+
+
+class DataConfig(Settings):
+    """A labelled image set and its split."""
+
+    name: str = Field(
+        "digits", min_length=1, description="`digits`, `cifar10` or a Hugging Face image set."
+    )
+    path: Path | None = Field(
+        None, description="A folder with train.parquet and test.parquet, read in place of `name`."
+    )
+    image_column: str | None = Field(None, description="Null takes the one column of images.")
+    label_column: str | None = Field(
+        None, description="Null takes `label`, or else the one column that can hold labels."
+    )
+    train_samples: int | None = Field(
+        None, ge=1, description="Train on this many images in all; null takes every one."
+    )
+    test_samples: int | None = Field(
+        None, ge=1, description="Evaluate on this many images; null takes every one."
+    )
+    image_size: int | None = Field(
+        None, ge=4, le=1024, description="Scale images to this many pixels a side."
+    )
+    partitioner: PartitionerConfig = Field(
+        PartitionerConfig(), description="A flwr-datasets partitioner."
+    )
+    classes_per_client: int | None = Field(
+        None, ge=1, description="For the `pathological` partitioner; null takes 7 in 10."
+    )
+
+
+class ModelConfig(Settings):
+    """The model, and its size on the wire."""
+
+    name: str = Field(
+        "mlp", description="`mlp`, `cnn`, `cnn-bn`, `mobilenet-v3-large` or an import path."
+    )
+    width: int | None = Field(
+        None, ge=1, le=100_000, description="Units in the last hidden layer; null is the model's."
+    )
+    wire_bytes: int | None = Field(
+        None,
+        ge=1,
+        le=2_000_000_000,
+        description="Bytes that the float32 model takes on the wire; null is its real size.",
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _known_model(cls, name: str) -> str:
+        return canonical(name, MODELS, "model")
+
+
+class ClientConfig(Settings):
+    """Local training and the time that it takes, or a Flower app of the user's own."""
+
+    learning_rate: float = Field(0.01, gt=0, description="Of local SGD.")
+    momentum: float = Field(0.9, ge=0, lt=1, description="Of local SGD.")
+    weight_decay: float = Field(1e-5, ge=0, description="Of local SGD.")
+    batch_size: int = Field(32, ge=1, description="Images in a step.")
+    epochs: int = Field(1, ge=1, le=1000, description="Passes over its data in a client's task.")
+    crop_padding: int | None = Field(
+        None,
+        ge=0,
+        le=256,
+        description="Random crops shift an image by up to this many pixels; null takes an eighth "
+        "of its side, or 0 under 16 pixels.",
+    )
+    compute_s: float | None = Field(
+        None,
+        ge=0,
+        description="Stated time of one pass over a client's data. Null is 5 ms a sample in the "
+        "simulator, and the real time on Mininet.",
+    )
+    slow_share: float = Field(0, ge=0, le=1, description="The share of clients that are slower.")
+    slow_factor: float = Field(3, ge=1, description="How many times slower they compute.")
+    codec_mb_per_s: float = Field(
+        300, gt=0, description="Simulated speed of encoding or decoding, in MB of float32 model."
+    )
+    workers: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Processes that train simulated clients; null is all cores.",
+    )
+    app: ImportPath | None = Field(None, description="Import path of your own `ClientApp`.")
+    initial_arrays: ImportPath | None = Field(
+        None, description="With `app`: import path of a function that returns an `ArrayRecord`."
+    )
+    evaluate: ImportPath | None = Field(
+        None,
+        description="With `app`: import path of a function from round and `ArrayRecord` to a "
+        "`MetricRecord` with `accuracy` and `loss`.",
+    )
+    run_config: dict[str, bool | int | float | str] = Field(
+        {}, description="What your app finds in `context.run_config`."
+    )
+
+    @model_validator(mode="after")
+    def _own_app_is_whole(self) -> Self:
+        if (self.app is None) != (self.initial_arrays is None):
+            raise ValueError("app and initial_arrays go together: set both or neither")
+        if self.evaluate is not None and self.app is None:
+            raise ValueError("evaluate belongs to an app of your own: set app too")
+        return self

@@ -1,0 +1,144 @@
+"""What an experiment trains: a first model, a `ClientApp`, an evaluation and their stated costs."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.clientapp import ClientApp
+
+from flclient.workloads.app import ExperimentApp, bundled_app
+from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
+from flclient.workloads.data import ImageSet, load
+from flclient.workloads.models import MODELS
+from flclient.workloads.splits import split
+from flclient.workloads.training import Learner, seeded
+from flcommon.arrays import MAX_MODEL_BYTES
+from flcommon.records import array_bytes
+from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import resolve
+
+SECONDS_PER_SAMPLE = 0.005
+
+
+class Workload:
+    """Loads and splits the data once, so that processes forked afterwards share it.
+
+    With `client.app` set it loads none, and takes app, model and evaluation from the user's code.
+    """
+
+    def __init__(
+        self, data: DataConfig, model: ModelConfig, client: ClientConfig, clients: int, seed: int
+    ) -> None:
+        # Sums then have one order on any machine size, and no thread pool is lost in a fork.
+        torch.set_num_threads(1)
+        self.config = client
+        self.clients = clients
+        self._seed = seed
+        slow = np.random.default_rng(seed).permutation(clients)[
+            : round(client.slow_share * clients)
+        ]
+        #: The partitions that compute `client.slow_factor` times slower.
+        self.slow = frozenset(slow.tolist())
+        with seeded(seed):
+            if client.app is None:
+                self._use_bundled(data, model)
+            else:
+                self._use_own(client.app, str(client.initial_arrays), client.evaluate)
+        #: The real size of the model's arrays.
+        self.model_bytes = array_bytes(self._arrays)
+        #: Bytes on the wire for each byte of arrays.
+        self.wire_scale = (model.wire_bytes or self.model_bytes) / self.model_bytes
+
+    def _use_bundled(self, data: DataConfig, model: ModelConfig) -> None:
+        images = load(data)
+        network = _build(model, images)
+        self._learner = Learner(network, images, self.config)
+        self._shares = split(images, data, self.clients, self._seed)
+        self._arrays = ArrayRecord(network.state_dict())
+        self._app = bundled_app(self._learner, self._shares, self.config.epochs, self._seed)
+
+    def _use_own(self, app: str, initial_arrays: str, evaluate: str | None) -> None:
+        self._app = resolve(app, {}, "client.app")
+        if not isinstance(self._app, ClientApp):
+            raise InputError(f"client.app: '{app}' is not a ClientApp")
+        self._arrays = _function(initial_arrays, "client.initial_arrays")()
+        if not isinstance(self._arrays, ArrayRecord) or not array_bytes(self._arrays):
+            raise InputError(
+                f"client.initial_arrays: '{initial_arrays}' must return a model as an ArrayRecord"
+            )
+        self._own_evaluate = _function(evaluate, "client.evaluate") if evaluate else None
+
+    def initial_arrays(self) -> ArrayRecord:
+        return self._arrays.copy()
+
+    def evaluate(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        """Accuracy and loss on the server's test set; None for an app that brings no evaluation."""
+        if self.config.app is None:
+            return self._learner.evaluate(arrays)
+        return self._own_evaluate(server_round, arrays) if self._own_evaluate else None
+
+    def client_app(self, paced: bool) -> ClientApp:
+        """The app of every client. If `paced`, no task returns before its stated compute time."""
+        pace = self.compute_s if paced else None
+        return ExperimentApp(self._app, self.config.run_config, self._seed, pace)
+
+    @property
+    def timed_by_reply(self) -> bool:
+        """Whether `compute_s` needs the reply, since only the app knows its number of samples."""
+        return self.config.app is not None and self.config.compute_s is None
+
+    def compute_s(
+        self, partition_id: int, config: Mapping[str, Any], reply: Message | None = None
+    ) -> float:
+        """The stated time of a task with this config on this partition."""
+        if self.config.app is None:
+            examples = len(self._shares[partition_id])
+            steps = self._learner.steps_per_pass(examples)
+            passes = config.get("local-steps", self.config.epochs * steps) / steps
+        else:
+            examples, passes = _examples(reply), 1
+        pass_s = self.config.compute_s
+        if pass_s is None:
+            pass_s = SECONDS_PER_SAMPLE * examples
+        return passes * pass_s * (self.config.slow_factor if partition_id in self.slow else 1)
+
+
+def _examples(reply: Message | None) -> int:
+    """The sample count in a reply, or 0 for one that the server is going to refuse."""
+    records = reply.content.metric_records.values() if reply and reply.has_content() else []
+    count = next((record["num-examples"] for record in records if "num-examples" in record), 0)
+    return int(count) if isinstance(count, int | float) and 0 < count < math.inf else 0
+
+
+def _function(path: str, key: str) -> Any:
+    function = resolve(path, {}, key)
+    if not callable(function):
+        raise InputError(f"{key}: '{path}' is not a function")
+    return function
+
+
+def _build(config: ModelConfig, images: ImageSet) -> torch.nn.Module:
+    rows, columns, channels = images.train.pixels.shape[1:]
+    offered = {"shape": (channels, rows, columns), "classes": images.classes}
+    factory = resolve(config.name, MODELS, "model")
+    try:
+        accepted = inspect.signature(factory).parameters
+        args: dict[str, Any] = {key: value for key, value in offered.items() if key in accepted}
+        if config.width is not None:
+            args["width"] = config.width
+        model = factory(**args)
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError("it does not return a torch.nn.Module")
+        with torch.no_grad():
+            scores = model.eval()(torch.zeros(2, rows, columns, channels).permute(0, 3, 1, 2))
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"model.name: '{config.name}' fails with {offered}: {error}") from error
+    if scores.ndim != 2 or scores.shape[1] < images.classes:
+        raise InputError(f"model.name: '{config.name}' must score {images.classes} classes")
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > MAX_MODEL_BYTES:
+        raise InputError(f"model: '{config.name}' is over {MAX_MODEL_BYTES / 2**30:g} GiB")
+    return model

@@ -1,0 +1,53 @@
+"""Who is at each end of a stream: site names and certificates."""
+
+import re
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybridflow_utils.errors import InputError
+from sdn_protocol.keys import require_protection
+
+AUTHORITY = "ca.crt"
+CERTIFICATE = "tls.crt"
+PRIVATE_KEY = "tls.key"
+
+
+def check_name(name: str) -> str:
+    """Refuse a site name that would not do in a certificate, a header or as a folder."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        raise InputError(
+            f"{name[:80]!r} is not a site name: use up to 64 letters, digits, dots, dashes "
+            "and underscores, and start with a letter or digit"
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Identity:
+    """One end's certificate and key, and the authority that vouches for the other, as PEM."""
+
+    authority: bytes
+    certificate: bytes
+    private_key: bytes
+
+
+def read_identity(address: str, keys: Path | None, insecure: bool) -> Identity | None:
+    """Read the keys for a stream at `address`; None where it may do without."""
+    host, _, port = address.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and int(port) < 2**16):
+        raise InputError(f"'{address}' is not HOST:PORT")
+    require_protection(f"tcp://{address}", keys, insecure)
+    if keys is None:
+        return None
+    try:
+        # gRPC takes damaged files without a word, and then fails every handshake.
+        ssl.create_default_context(cafile=keys / AUTHORITY).load_cert_chain(
+            keys / CERTIFICATE, keys / PRIVATE_KEY
+        )
+        return Identity(*((keys / f).read_bytes() for f in (AUTHORITY, CERTIFICATE, PRIVATE_KEY)))
+    except OSError as error:
+        raise InputError(
+            f"{keys} must hold {AUTHORITY}, {CERTIFICATE} and {PRIVATE_KEY} as made by "
+            f"`hybridflow keys`: {error}"
+        ) from error

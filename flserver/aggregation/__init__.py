@@ -1,0 +1,1 @@
+"""A round's third step: make the next model from the updates."""

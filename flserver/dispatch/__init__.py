@@ -1,0 +1,1 @@
+"""A round's second step: send tasks, then decode and check the updates."""

@@ -1,0 +1,76 @@
+"""The server's talk with the controller. Training goes on whatever becomes of it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from flserver.results import prometheus
+from flserver.results.rows import TaskRow
+from sdn_protocol.client import Controller, ControllerError, NoReplyError
+from sdn_protocol.messages import EstimateReply, EstimateRequest, ReportRequest, describe
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+#: A controller that gave no reply is left alone this long, so that a hang costs little.
+RETRY_S = 10.0
+_ROUNDS_KEPT = 100
+
+
+class ControllerLink:
+    def __init__(
+        self, controller: Controller | None, server: str, now: Callable[[], float]
+    ) -> None:
+        self._controller, self._server, self._now = controller, server, now
+        self._retry_s: float | None = None
+        self._planned: dict[int, frozenset[str]] = {}  # by round: the clients given a path
+
+    def _ask(self, request: Callable[[Controller], T]) -> T | None:
+        if self._controller is None or (self._retry_s and self._now() < self._retry_s):
+            return None
+        try:
+            reply = request(self._controller)
+        except (ControllerError, ValidationError) as error:
+            cause = describe(error) if isinstance(error, ValidationError) else error
+            log.warning("going on from measured history, without the controller: %s", cause)
+            prometheus.CONTROLLER_FAULTS.inc()
+            self._retry_s = self._now() + RETRY_S if isinstance(error, NoReplyError) else None
+            return None
+        if self._retry_s:
+            log.info("the controller answers again")
+        self._retry_s = None
+        return reply
+
+    def estimate(self, number: int, **fields: Any) -> EstimateReply | None:
+        """The Estimate Request; `fields` are those of `EstimateRequest`."""
+        reply = self._ask(
+            lambda c: c.estimate(EstimateRequest(round=number, server=self._server, **fields))
+        )
+        self._planned[number] = frozenset(reply.estimates if reply else ())
+        self._planned.pop(number - _ROUNDS_KEPT, None)
+        return reply
+
+    def report(self, tasks: Sequence[TaskRow]) -> None:
+        """The Measurement Report: each task under the round that gave it its paths."""
+        times: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
+        sizes: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
+        for task in tasks:
+            planned = task.client in self._planned.get(task.round, ())
+            measured = task.s2c_s or 0.0, task.c2s_s or 0.0  # to the controller 0 is "not measured"
+            if planned and any(measured) and task.s2c_bytes and task.c2s_bytes:
+                times[task.round][task.client] = measured
+                sizes[task.round][task.client] = (task.s2c_bytes, task.c2s_bytes)
+        for number in sorted(times):
+            self._report(round=number, measurements=times[number], sizes=sizes[number])
+
+    def _report(self, **fields: Any) -> None:
+        self._ask(lambda controller: controller.report(ReportRequest(**fields)))
+
+    def picture(self, plan: EstimateReply | None) -> dict[str, Any] | None:
+        """The links and the chosen paths, for the run's records."""
+        if plan is None or (snapshot := self._ask(lambda c: c.snapshot())) is None:
+            return None
+        return plan.model_dump(include={"round", "paths"}) | snapshot.model_dump(exclude={"ok"})

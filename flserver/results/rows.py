@@ -1,0 +1,101 @@
+"""The rows of a run's tables, and the figures drawn from them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+FORMAT = 1
+
+TaskOutcome = Literal["merged", "dropped", "refused", "failed", "unfinished"]
+
+
+@dataclass(frozen=True)
+class RoundRow:
+    """A line of rounds.csv."""
+
+    round: int
+    end_s: float
+    duration_s: float
+    accuracy: float | None
+    loss: float | None
+    n_sync: int
+    n_async: int
+    n_merged_late: int
+
+
+@dataclass(frozen=True)
+class TaskRow:
+    """A line of tasks.csv. What was not predicted or measured is None."""
+
+    round: int
+    client: str
+    mode: Literal["sync", "async"]
+    predicted_s2c_s: float | None
+    predicted_compute_s: float | None
+    predicted_c2s_s: float | None
+    s2c_s: float | None = None
+    compute_s: float | None = None
+    c2s_s: float | None = None
+    staleness: int | None = None
+    start_s: float = 0.0
+    outcome: TaskOutcome = "unfinished"
+    s2c_bytes: int = 0
+    c2s_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over task rows: all that the summary needs of them."""
+
+    bytes_sent: int = 0
+    refused: int = 0
+    failed: int = 0
+    comm_error_s: float = 0.0
+    comm_count: int = 0
+    compute_error_s: float = 0.0
+    compute_count: int = 0
+
+    def plus(self, rows: Sequence[TaskRow]) -> "Totals":
+        comm = [
+            abs(row.predicted_s2c_s + row.predicted_c2s_s - row.s2c_s - row.c2s_s)
+            for row in rows
+            if row.predicted_s2c_s is not None
+            and row.predicted_c2s_s is not None
+            and row.s2c_s is not None
+            and row.c2s_s is not None
+        ]
+        compute = [
+            abs(row.predicted_compute_s - row.compute_s)
+            for row in rows
+            if row.predicted_compute_s is not None and row.compute_s is not None
+        ]
+        return Totals(
+            self.bytes_sent + sum(row.s2c_bytes + row.c2s_bytes for row in rows),
+            self.refused + sum(row.outcome == "refused" for row in rows),
+            self.failed + sum(row.outcome == "failed" for row in rows),
+            self.comm_error_s + sum(comm),
+            self.comm_count + len(comm),
+            self.compute_error_s + sum(compute),
+            self.compute_count + len(compute),
+        )
+
+
+def window_means(
+    rows: Iterable[tuple[float, float | None]], window: int
+) -> list[tuple[float, float]]:
+    """For (end_s, accuracy) rows: the mean of each `window` accuracies, at the last one's time."""
+    known = [(end_s, accuracy) for end_s, accuracy in rows if accuracy is not None]
+    return [
+        (known[last][0], fmean(accuracy for _, accuracy in known[last - window + 1 : last + 1]))
+        for last in range(window - 1, len(known))
+    ]
+
+
+def time_to_target(
+    rows: Iterable[tuple[float, float | None]], target: float | None, window: int
+) -> float | None:
+    """When the mean accuracy over `window` rounds first reached `target`; None if never."""
+    if target is None:
+        return None
+    return next((end_s for end_s, mean in window_means(rows, window) if mean >= target), None)

@@ -1,0 +1,1 @@
+"""Errors, config files and safe writing, for every package."""

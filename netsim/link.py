@@ -1,0 +1,76 @@
+"""One direction of a simulated link, with the counters that its switch would keep."""
+
+import math
+from dataclasses import dataclass
+
+from controller.core.links import LinkStore
+from controller.core.sharing import LEAST_SHARE, Pipe
+
+BYTES_PER_MBIT = 1e6 / 8
+# A queue in which each TCP flow holds w packets drops (DROP_WINDOW / w) ** 2 of what arrives, up
+# to the share at which the flows time out instead. Both figures are fitted to cubic on Mininet.
+DROP_WINDOW = 1.6
+MOST_DROPS = 0.08
+
+
+def drop_share(capacity_mbps: float, udp_mbps: float, transfers: int, queue_packets: int) -> float:
+    """The share of its packets that UDP loses in a queue that `transfers` keep full.
+
+    TCP gets the rate t = free + udp * drops, and t / capacity of the queue's packets. That makes
+    a cubic equation in t, with one real root.
+    """
+    free_mbps = max(capacity_mbps - udp_mbps, LEAST_SHARE * capacity_mbps)
+    push_mbps = DROP_WINDOW * transfers * capacity_mbps / queue_packets
+    bend = math.acosh(1 + 13.5 * udp_mbps * push_mbps**2 / free_mbps**3)
+    tcp_mbps = free_mbps / 3 * (1 + 2 * math.cosh(bend / 3))
+    return min((push_mbps / tcp_mbps) ** 2, MOST_DROPS)
+
+
+@dataclass(slots=True)
+class SimLink:
+    """A shaped link with one rate-capped background flow, which gives way if it is `tcp`."""
+
+    src: int
+    dst: int
+    capacity_mbps: float
+    latency_s: float
+    queue_packets: int
+    tcp: bool
+    read_s: float
+    transfers: int = 0
+    training_mbit: float = 0.0  # since `read_s`
+    _rate_mbps: float = 0.0
+    _surplus_mbit: float = 0.0  # offered since `read_s`, beyond `_rate_mbps` all the while
+    _training_bytes: float = 0.0
+    _background_bytes: float = 0.0
+
+    def pipe(self) -> Pipe:
+        """The link as a transfer meets it now."""
+        if self.tcp:
+            return Pipe.loaded(self.capacity_mbps, 0.0, self._rate_mbps, flows=1)
+        drops = drop_share(self.capacity_mbps, self._rate_mbps, self.transfers, self.queue_packets)
+        return Pipe.loaded(self.capacity_mbps, self._rate_mbps * (1 - drops), 0.0, flows=1)
+
+    def offer(self, rate_mbps: float, now: float) -> None:
+        """Change the rate at which the background tries to send."""
+        self._surplus_mbit += (self._rate_mbps - rate_mbps) * (now - self.read_s)
+        self._rate_mbps = rate_mbps
+
+    def read_into(self, store: LinkStore, now: float) -> None:
+        """Give the link store what one probe and one poll at `now` would."""
+        span_s = now - self.read_s
+        offered_mbit = self._rate_mbps * span_s + self._surplus_mbit
+        room_mbit = self.capacity_mbps * span_s - self.training_mbit
+        self._background_bytes += max(min(offered_mbit, room_mbit), 0.0) * BYTES_PER_MBIT
+        self._training_bytes += self.training_mbit * BYTES_PER_MBIT
+        self.read_s, self.training_mbit, self._surplus_mbit = now, 0.0, 0.0
+        store.record_probe(self.src, self.dst, self.latency_s)
+        store.record_counters(
+            self.src,
+            self.dst,
+            now,
+            self._training_bytes + self._background_bytes,
+            self._training_bytes,
+            self._background_bytes if self.tcp else 0.0,
+            int(self._rate_mbps > 0),
+        )
