@@ -1,6 +1,7 @@
 """The controller's settings: the `controller` section of a config, or a file of its own."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -22,11 +23,11 @@ EXPERIMENT_KEYS = (
 
 
 class LinkCapacity(Settings):
-    """The capacity, in both directions, of the link between two switches."""
+    """The capacity of the link from `a` to `b`, and back unless that is listed too."""
 
     a: DatapathId = Field(description="Datapath id at one end")
     b: DatapathId = Field(description="Datapath id at the other end")
-    capacity_mbps: Capacity = Field(description="Its rate, each way")
+    capacity_mbps: Capacity = Field(description="Its rate; list both ways where they differ")
 
 
 class Tls(Settings):
@@ -82,10 +83,20 @@ class ControllerConfig(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _lists_each_link_once(self) -> Self:
+        for link in self.links:
+            if self._listed[link.a, link.b] != link.capacity_mbps:
+                raise ValueError(f"links: the link from {link.a} to {link.b} has two capacities")
+        return self
+
     def capacity_of(self, src: int, dst: int) -> float:
-        """The configured capacity, in Mbit/s, of the link between two switches."""
-        listed = (link.capacity_mbps for link in self.links if {link.a, link.b} == {src, dst})
-        return next(listed, self.capacity_mbps)
+        """The configured capacity, in Mbit/s, of the link from `src` to `dst`."""
+        return self._listed.get((src, dst)) or self._listed.get((dst, src), self.capacity_mbps)
+
+    @cached_property
+    def _listed(self) -> dict[tuple[int, int], float]:
+        return {(link.a, link.b): link.capacity_mbps for link in self.links}
 
 
 def load(path: Path | None = None) -> ControllerConfig:

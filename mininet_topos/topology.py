@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -63,6 +64,18 @@ def build(config: NetworkConfig, seed: int) -> Layout:
         for b, attrs in neighbours.items()
     }
     return Layout(graph, load, *_place(graph, config, seed))
+
+
+def controller_settings(layout: Layout, config: NetworkConfig) -> dict[str, Any]:
+    """The controller's `capacity_mbps` and `links` for this network."""
+    return {
+        "capacity_mbps": config.capacity_mbps,
+        "links": [
+            {"a": a, "b": b, "capacity_mbps": float(capacity_mbps)}
+            for a, b, capacity_mbps in layout.graph.edges(data="capacity_mbps")
+            if capacity_mbps != config.capacity_mbps
+        ],
+    }
 
 
 def check_emulable(layout: Layout) -> None:

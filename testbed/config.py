@@ -250,9 +250,10 @@ def _following(config: Experiment) -> dict[Key, Any]:
     if config.data.path is not None and not config.data.path.is_dir():
         raise InputError(f"data.path: {config.data.path} is not a folder")
 
-    from mininet_topos.topology import build  # Imports networkx, which no mistake above waits for.
+    from mininet_topos import topology  # Imports networkx, which no mistake above waits for.
 
-    layout = build(config.network, config.seed)
+    layout = topology.build(config.network, config.seed)
+    told = topology.controller_settings(layout, config.network)
     if config.training.min_clients > len(layout.clients):
         raise InputError(f"training.min_clients: the network has {len(layout.clients)} clients")
     if config.training.strategy:
@@ -263,11 +264,6 @@ def _following(config: Experiment) -> dict[Key, Any]:
         find_strategy(config.training.strategy)
     return {
         ("controller", "scheduler"): scheduler,
-        ("controller", "capacity_mbps"): config.network.capacity_mbps,
-        ("controller", "links"): [
-            {"a": a, "b": b, "capacity_mbps": float(capacity_mbps)}
-            for a, b, capacity_mbps in layout.graph.edges(data="capacity_mbps")
-            if capacity_mbps != config.network.capacity_mbps
-        ],
+        **{("controller", key): value for key, value in told.items()},
         ("training", "min_clients"): len(layout.clients),
     }
