@@ -23,7 +23,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = folder / path.name
     try:
         yield draft
-        with draft.open("rb") as file:
+        with draft.open("r+b") as file:  # Windows syncs only a file that is open for writing.
             os.fsync(file.fileno())
         with suppress(PermissionError):  # Not every file system has modes.
             draft.chmod(folder.stat().st_mode & 0o666)  # The umask's choice, not the writer's.

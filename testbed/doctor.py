@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from mininet_topos.linux import SYSTEM_PATH
-
 PROGRAMS = {
     "mnexec": "mininet",
     "ovs-vswitchd": "openvswitch-switch",
@@ -133,4 +131,6 @@ def _has_module(name: str) -> bool:
 
 
 def _which(program: str) -> str | None:
+    from mininet_topos.linux import SYSTEM_PATH  # That module loads libc, which Windows lacks.
+
     return shutil.which(program, path=os.environ.get("PATH", "") + os.pathsep + SYSTEM_PATH)

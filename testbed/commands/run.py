@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 from flserver.errors import RunError
-from flserver.results.layout import NOTHING_TO_RESUME, has_results
 from hybridflow_utils.errors import InputError
 from testbed import doctor as machine
 from testbed.commands.arguments import PATH, require
@@ -34,9 +33,10 @@ def run(
 ) -> None:
     """Run one experiment.
 
-    CONFIG is a YAML file, or one of demo, e1, e2, e3, e1-small, e2-small and e3-small. Each
+    CONFIG is a YAML file, or a bundled scenario such as demo, e1, e1-small or e1-medium. Each
     KEY=VALUE changes one setting, as in network.backend=sim.
     """
+    from flserver.results.layout import NOTHING_TO_RESUME, has_results
     from testbed import config as configs
     from testbed import folder
 
