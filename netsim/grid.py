@@ -69,6 +69,8 @@ class VirtualGrid(TimedGrid):
         self._timings: dict[str, Timing] = {}
         self._news = False
         workers = min(workload.config.workers or joblib.cpu_count(), len(sites))
+        if workload.device.type != "cpu":  # A GPU is driven from one process.
+            workers = 1
         self._workers = Workers(workload.client_app(paced=False), workers)
 
     def close(self) -> None:

@@ -13,7 +13,6 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from flclient.mod import answer
-from flclient.workloads.training import device
 from flserver.errors import RunError
 
 #: A reply, and the client's context after it.
@@ -29,7 +28,7 @@ class Workers:
     def __init__(self, app: ClientApp, count: int) -> None:
         self._app = app
         self._pool = None
-        if count > 1 and device().type == "cpu":  # A GPU is driven from one process.
+        if count > 1:
             self._pool = ProcessPoolExecutor(
                 count, multiprocessing.get_context("fork"), _become_worker, (app,)
             )

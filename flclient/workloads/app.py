@@ -1,18 +1,23 @@
 """The bundled `ClientApp`, and the wrapper that seeds and paces any app in an experiment."""
 
+import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 
-from flclient.workloads.training import Learner, seeded
+from flclient.workloads.training import Batch, Learner, seeded
+from flcommon.records import from_record, to_record
 
 log = logging.getLogger(__name__)
+
+#: Keys in `context.state`.
+_MOMENTUM, _POSITION = "sgd-momentum", "data-position"
 
 #: A task's stated compute time, from its partition, config and reply.
 StatedTime = Callable[[int, dict[str, Any], Message], float]
@@ -43,7 +48,7 @@ def _model(message: Message) -> ArrayRecord:
 def bundled_app(
     learner: Learner, shares: Sequence[NDArray[np.int64]], epochs: int, seed: int
 ) -> ClientApp:
-    """An app whose reply depends on nothing but the message, its partition and `seed`."""
+    """An app whose reply depends on nothing but the message, its context and `seed`."""
     app = ClientApp()
 
     @app.train()
@@ -51,14 +56,42 @@ def bundled_app(
         partition, task = _task_key(message, context)
         rows, config = shares[partition], task_config(message)
         steps = int(config.get("local-steps", epochs * learner.steps_per_pass(len(rows))))
-        rng = np.random.default_rng([seed, partition, task])
+        if steps < learner.steps_per_pass(len(rows)):
+            start = ConfigRecord({"first-task": task, "steps": 0})
+            position = context.state.config_records.get(_POSITION, start)
+            first_task, done = cast(int, position["first-task"]), cast(int, position["steps"])
+            batches = _batches_after(learner, rows, [seed, partition, first_task], done)
+            context.state[_POSITION] = ConfigRecord({**position, "steps": done + steps})
+        else:
+            rng = np.random.default_rng([seed, partition, task])
+            batches = (batch for _ in itertools.count() for batch in learner.one_pass(rows, rng))
+
+        momentum = learner.zero_momentum() if config.get("keep-momentum") else None
+        kept = context.state.pop(_MOMENTUM, None)
+        if momentum is not None and isinstance(kept, ArrayRecord):
+            momentum[:] = from_record(kept)["flat"]
         arrays, loss = learner.train(
-            _model(message), rows, steps, config.get("proximal-mu", 0), rng
+            _model(message),
+            itertools.islice(batches, steps),
+            config.get("proximal-mu", 0),
+            momentum,
         )
+        if momentum is not None and np.isfinite(momentum).all():  # A NaN would spoil every task.
+            context.state[_MOMENTUM] = to_record({"flat": momentum})
         metrics = MetricRecord({"num-examples": len(rows), "steps": steps, "train-loss": loss})
         return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
     return app
+
+
+def _batches_after(
+    learner: Learner, rows: NDArray[np.int64], key: list[int], done: int
+) -> Iterator[Batch]:
+    """The batches after the first `done` of an endless series of passes, which `key` seeds."""
+    passes, skipped = divmod(done, learner.steps_per_pass(len(rows)))
+    for number in itertools.count(passes):
+        yield from learner.one_pass(rows, np.random.default_rng([*key, number]))[skipped:]
+        skipped = 0
 
 
 class ExperimentApp(ClientApp):

@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    StringConstraints,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from flclient.workloads.models import MODELS
 from hybridflow_utils.settings import Settings, canonical
@@ -29,7 +36,9 @@ class DataConfig(Settings):
         "digits", min_length=1, description="`digits`, `cifar10` or a Hugging Face image set."
     )
     path: Path | None = Field(
-        None, description="A folder with train.parquet and test.parquet, read in place of `name`."
+        None,
+        description="A folder with train.parquet and test.parquet, or with images in train/CLASS/ "
+        "and test/CLASS/. It is read in place of `name`.",
     )
     image_column: str | None = Field(None, description="Null takes the one column of images.")
     label_column: str | None = Field(
@@ -59,7 +68,7 @@ class ModelConfig(Settings):
         "mlp", description="`mlp`, `cnn`, `cnn-bn`, `mobilenet-v3-large` or an import path."
     )
     width: int | None = Field(
-        None, ge=1, le=100_000, description="Units in the last hidden layer; null is the model's."
+        None, ge=1, le=10**9, description="Units in the last hidden layer; null is the model's."
     )
     wire_bytes: int | None = Field(
         None,
@@ -89,11 +98,10 @@ class ClientConfig(Settings):
         description="Random crops shift an image by up to this many pixels; null takes an eighth "
         "of its side, or 0 under 16 pixels.",
     )
-    compute_s: float | None = Field(
+    compute_s: NonNegativeFloat | list[NonNegativeFloat] | None = Field(
         None,
-        ge=0,
-        description="Stated time of one pass over a client's data. Null is 5 ms a sample in the "
-        "simulator, and the real time on Mininet.",
+        description="Stated time of one pass over a client's data: one number, or a list that the "
+        "clients go round. Null is 5 ms a sample in the simulator, and the real time on Mininet.",
     )
     slow_share: float = Field(0, ge=0, le=1, description="The share of clients that are slower.")
     slow_factor: float = Field(3, ge=1, description="How many times slower they compute.")
@@ -105,6 +113,11 @@ class ClientConfig(Settings):
         ge=1,
         le=1024,
         description="Processes that train simulated clients; null is all cores.",
+    )
+    device: Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)] | None = Field(
+        None,
+        description="Where the bundled models train and are evaluated: `cpu`, `cuda`, `cuda:1` or "
+        "another PyTorch device. Null takes a CUDA GPU if there is one.",
     )
     app: ImportPath | None = Field(None, description="Import path of your own `ClientApp`.")
     initial_arrays: ImportPath | None = Field(
@@ -118,6 +131,15 @@ class ClientConfig(Settings):
     run_config: dict[str, bool | int | float | str] = Field(
         {}, description="What your app finds in `context.run_config`."
     )
+
+    @field_validator("compute_s", mode="before")
+    @classmethod
+    def _number_or_list(cls, given: Any) -> Any:
+        """Check only the form that was given: a union would report a mistake once for each."""
+        if given == []:
+            raise ValueError("the list is empty")
+        form: Any = list[NonNegativeFloat] if isinstance(given, list) else NonNegativeFloat | None
+        return TypeAdapter(form, config={"allow_inf_nan": False}).validate_python(given)
 
     @model_validator(mode="after")
     def _own_app_is_whole(self) -> Self:

@@ -5,6 +5,7 @@ import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -59,8 +60,9 @@ def load(config: DataConfig) -> ImageSet:
 @functools.lru_cache(maxsize=1)
 def _load(config_json: str) -> ImageSet:
     config = DataConfig.model_validate_json(config_json)
+    folder = user_path(config.path or ".")
     if config.path is not None:
-        train, test = _read_folder(user_path(config.path))
+        train, test = _read_folder(folder)
     elif config.name.lower() == "digits":
         train, test = _read_digits()
     else:
@@ -77,7 +79,7 @@ def _load(config_json: str) -> ImageSet:
         )
     train = _subset(train, config.train_samples, "data.train_samples")
     test = _subset(test, config.test_samples, "data.test_samples")
-    pixels = _decode(_files(train[image]) + _files(test[image]), config.image_size)
+    pixels = _decode(train[image].to_pylist() + test[image].to_pylist(), folder, config.image_size)
     train_labels, test_labels = (np.searchsorted(names, t[label].to_numpy()) for t in (train, test))
     return ImageSet(
         train=Images(pixels[: len(train)], train_labels),
@@ -89,17 +91,33 @@ def _load(config_json: str) -> ImageSet:
 
 
 def _read_folder(folder: Path) -> tuple[pa.Table, pa.Table]:
-    def read(split: str) -> pa.Table:
+    def parts(split: str) -> list[Path]:
         # The second pattern is how Hugging Face names the parts of a split.
-        files = sorted([*folder.glob(f"{split}.parquet"), *folder.glob(f"{split}-*.parquet")])
-        if not files:
+        return sorted([*folder.glob(f"{split}.parquet"), *folder.glob(f"{split}-*.parquet")])
+
+    def read(split: str) -> pa.Table:
+        if not (files := parts(split)):
             raise InputError(f"data.path: there is no {folder / f'{split}.parquet'}")
         try:
             return pa.concat_tables(pq.ParquetFile(file).read() for file in files)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"data.path: cannot read {files[0]}: {error}") from error
 
+    if not parts("train") and (folder / "train").is_dir():
+        return _read_image_folder(folder)
     return read("train"), read("test")
+
+
+def _read_image_folder(folder: Path) -> tuple[pa.Table, pa.Table]:
+    """Hugging Face's layout: SPLIT/CLASS/IMAGE, or SPLIT/IMAGE with a SPLIT/metadata.csv."""
+    import datasets
+
+    try:
+        splits = datasets.load_dataset("imagefolder", data_dir=str(folder))
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        cause = error.__cause__ or error
+        raise InputError(f"data.path: cannot read {folder} as an image folder: {cause}") from error
+    return _tables(splits, f"data.path: {folder} lacks images in train/ or in test/")
 
 
 def _read_digits() -> tuple[pa.Table, pa.Table]:
@@ -136,9 +154,14 @@ def _read_hub(name: str) -> tuple[pa.Table, pa.Table]:
         raise InputError(f"data.name: cannot download '{name}' ({cause}); {advice}") from error
     finally:
         hub.constants.HF_HUB_OFFLINE = was_offline
+    return _tables(splits, f"data.name: '{name}' lacks a train or a test split; {advice}")
+
+
+def _tables(splits: Any, if_missing: str) -> tuple[pa.Table, pa.Table]:
+    """The training and the test split of a `DatasetDict`."""
     held_out = next((split for split in ("test", "validation", "valid") if split in splits), None)
     if "train" not in splits or held_out is None:
-        raise InputError(f"data.name: '{name}' lacks a train or a test split; {advice}")
+        raise InputError(if_missing)
     return splits["train"].with_format("arrow")[:], splits[held_out].with_format("arrow")[:]
 
 
@@ -192,18 +215,14 @@ def _subset(table: pa.Table, size: int | None, key: str) -> pa.Table:
     return table.take(np.random.default_rng(0).permutation(len(table))[:size])
 
 
-def _files(column: pa.ChunkedArray) -> list[bytes]:
-    return [cell["bytes"] if isinstance(cell, dict) else cell for cell in column.to_pylist()]
-
-
-def _decode(files: list[bytes], side: int | None) -> NDArray[np.uint8]:
+def _decode(cells: list[Any], folder: Path, side: int | None) -> NDArray[np.uint8]:
     """Decode to one channel if all images are grey, and otherwise to three."""
     images: list[NDArray[np.uint8]] = []
-    for file in files:
-        images.append(_pixels(file, side))
+    for cell in cells:
+        images.append(_pixels(cell, folder, side))
         if images[-1].shape[:2] != images[0].shape[:2]:
             raise InputError("data.image_size: set it, since the images differ in size")
-        if images[-1].nbytes * len(files) > MAX_DECODED_BYTES:
+        if images[-1].nbytes * len(cells) > MAX_DECODED_BYTES:
             raise InputError(
                 f"data: the decoded images would pass {MAX_DECODED_BYTES / 1e9:g} GB; "
                 "lower data.image_size or data.train_samples"
@@ -212,12 +231,28 @@ def _decode(files: list[bytes], side: int | None) -> NDArray[np.uint8]:
     return np.stack([np.broadcast_to(image, shape) for image in images])
 
 
-def _pixels(file: bytes, side: int | None) -> NDArray[np.uint8]:
+def _file_content(cell: Any, folder: Path) -> bytes:
+    """A row's image file: the bytes that it holds, or those at its path from `folder`."""
+    if not isinstance(cell, dict):
+        return cell
+    if cell["bytes"] or not (path := cell.get("path")):
+        return cell["bytes"] or b""
+    if path.startswith("zip://"):  # How `datasets` names a file in an archive that it downloaded.
+        from datasets.utils.file_utils import xopen
+
+        with xopen(path, "rb") as file:
+            return file.read()
+    return (folder / path).read_bytes()
+
+
+def _pixels(cell: Any, folder: Path, side: int | None) -> NDArray[np.uint8]:
     try:
-        image: Image.Image = Image.open(io.BytesIO(file))
+        image: Image.Image = Image.open(io.BytesIO(_file_content(cell, folder)))
         if image.mode == "I;16":  # Pillow's own conversion clips 16-bit grey.
             image = image.point(lambda level: level / 257 + 0.5)
         image = image.convert("L" if Image.getmodebase(image.mode) == "L" else "RGB")
     except (OSError, Image.DecompressionBombError) as error:
-        raise InputError("data.image_column: a row holds no image that can be decoded") from error
+        row = isinstance(cell, dict) and cell.get("path")
+        cause = getattr(error, "strerror", None) or "holds no image that can be decoded"
+        raise InputError(f"data.image_column: {row or 'a row'}: {cause}") from error
     return np.atleast_3d(np.asarray(image if side is None else image.resize((side, side))))

@@ -1,11 +1,14 @@
 """What an experiment trains: a first model, a `ClientApp`, an evaluation and their stated costs."""
 
+import functools
+import hashlib
 import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.clientapp import ClientApp
@@ -15,13 +18,15 @@ from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
 from flclient.workloads.data import ImageSet, load
 from flclient.workloads.models import MODELS
 from flclient.workloads.splits import split
-from flclient.workloads.training import Learner, seeded
-from flcommon.arrays import MAX_MODEL_BYTES
+from flclient.workloads.training import Learner, choose_device, seeded
 from flcommon.records import array_bytes
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
 
 SECONDS_PER_SAMPLE = 0.005
+#: Copies of the model that any run holds besides one for each client: the first model, the
+#: server's, the one under evaluation, and the weights, gradients and momentum in training.
+MODEL_COPIES = 6
 
 
 class Workload:
@@ -38,6 +43,7 @@ class Workload:
         self.config = client
         self.clients = clients
         self._seed = seed
+        self.device = choose_device(client.device)
         slow = np.random.default_rng(seed).permutation(clients)[
             : round(client.slow_share * clients)
         ]
@@ -54,8 +60,9 @@ class Workload:
         self.wire_scale = (model.wire_bytes or self.model_bytes) / self.model_bytes
 
     def _use_bundled(self, data: DataConfig, model: ModelConfig) -> None:
-        images = load(data)
-        network = _build(model, images)
+        images = self._images = load(data)
+        self._split_column = data.partitioner.args.get("partition_by")
+        network = _build(model, images, self.clients)
         self._learner = Learner(network, images, self.config)
         self._shares = split(images, data, self.clients, self._seed)
         self._arrays = ArrayRecord(network.state_dict())
@@ -71,6 +78,20 @@ class Workload:
                 f"client.initial_arrays: '{initial_arrays}' must return a model as an ArrayRecord"
             )
         self._own_evaluate = _function(evaluate, "client.evaluate") if evaluate else None
+
+    @functools.cached_property
+    def data_digest(self) -> str | None:
+        """A hex digest of the images and labels in use, for any seed; None for a user's own app."""
+        if self.config.app is not None:
+            return None
+        images, digest = self._images, hashlib.sha256()
+        for part in (images.train, images.test):
+            digest.update(repr(part.pixels.shape).encode())
+            digest.update(np.ascontiguousarray(part.pixels).data)
+            digest.update(part.labels.astype("<i8").data)
+        if self._split_column in images.columns.column_names:
+            digest.update(repr(images.columns[self._split_column].to_pylist()).encode())
+        return digest.hexdigest()
 
     def initial_arrays(self) -> ArrayRecord:
         return self._arrays.copy()
@@ -104,6 +125,8 @@ class Workload:
         pass_s = self.config.compute_s
         if pass_s is None:
             pass_s = SECONDS_PER_SAMPLE * examples
+        elif isinstance(pass_s, list):
+            pass_s = pass_s[partition_id % len(pass_s)]
         return passes * pass_s * (self.config.slow_factor if partition_id in self.slow else 1)
 
 
@@ -121,7 +144,7 @@ def _function(path: str, key: str) -> Any:
     return function
 
 
-def _build(config: ModelConfig, images: ImageSet) -> torch.nn.Module:
+def _build(config: ModelConfig, images: ImageSet, clients: int) -> torch.nn.Module:
     rows, columns, channels = images.train.pixels.shape[1:]
     offered = {"shape": (channels, rows, columns), "classes": images.classes}
     factory = resolve(config.name, MODELS, "model")
@@ -130,15 +153,27 @@ def _build(config: ModelConfig, images: ImageSet) -> torch.nn.Module:
         args: dict[str, Any] = {key: value for key, value in offered.items() if key in accepted}
         if config.width is not None:
             args["width"] = config.width
+            if config.name in MODELS:  # A user's own function may need real tensors.
+                with torch.device("meta"):  # Shapes alone: nothing is allocated.
+                    _check_memory(factory(**args), f"model.width: {config.width}", clients)
         model = factory(**args)
         if not isinstance(model, torch.nn.Module):
             raise TypeError("it does not return a torch.nn.Module")
+        _check_memory(model, f"model.name: '{config.name}'", clients)
         with torch.no_grad():
             scores = model.eval()(torch.zeros(2, rows, columns, channels).permute(0, 3, 1, 2))
     except (TypeError, RuntimeError) as error:
         raise InputError(f"model.name: '{config.name}' fails with {offered}: {error}") from error
     if scores.ndim != 2 or scores.shape[1] < images.classes:
         raise InputError(f"model.name: '{config.name}' must score {images.classes} classes")
-    if sum(tensor.nbytes for tensor in model.state_dict().values()) > MAX_MODEL_BYTES:
-        raise InputError(f"model: '{config.name}' is over {MAX_MODEL_BYTES / 2**30:g} GiB")
     return model
+
+
+def _check_memory(model: torch.nn.Module, setting: str, clients: int) -> None:
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    needed, memory = size * (MODEL_COPIES + clients), psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"{setting} gives a model of {size / 1e9:.3g} GB, so a run with {clients} clients "
+            f"needs at least {needed / 1e9:,.1f} GB of memory; this machine has {memory / 1e9:.1f}"
+        )

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import zipfile
 
 import datasets
 import huggingface_hub
@@ -140,6 +141,59 @@ def test_a_hub_set_reads_as_its_files_do(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, timeout: None)
     monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
     assert same(data.load(DataConfig(name="CIFAR10")), load(write(tmp_path)))
+
+
+def as_files(folder, name=lambda path: path.name):
+    """Columns whose rows hold only the paths of image files in `folder`."""
+
+    def columns(x, y):
+        paths = [folder / f"{len(x)} é {number}.png" for number in range(len(x))]
+        for path, image in zip(paths, x, strict=True):
+            path.write_bytes(png(image))
+        return {"img": [{"bytes": None, "path": name(path)} for path in paths], "label": y}
+
+    return columns
+
+
+@pytest.mark.parametrize("name", [str, lambda path: path.name], ids=["absolute", "relative"])
+def test_rows_may_hold_paths(tmp_path, name):
+    assert same(load(write(tmp_path, as_files(tmp_path, name))), load(write(tmp_path / "clean")))
+    (tmp_path / "80 é 7.png").unlink()
+    with pytest.raises(InputError, match=r"80 é 7\.png: No such file"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_hub_sets_rows_may_hold_paths(tmp_path, monkeypatch, zipped):
+    def in_archive(path):
+        with zipfile.ZipFile(tmp_path / "all.zip", "a") as archive:
+            archive.write(path, path.name)
+        return f"zip://{path.name}::{tmp_path / 'all.zip'}"
+
+    def hub_split(count):
+        columns = as_files(tmp_path, in_archive if zipped else str)(*grey(count))
+        return datasets.Dataset.from_dict(columns).cast_column("img", datasets.Image())
+
+    name = f"lab/zipped-{zipped}"
+    hub = {name: {"train": hub_split(80), "test": hub_split(20)}}
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, timeout: None)
+    monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
+    assert same(data.load(DataConfig(name=name)), load(write(tmp_path / "clean")))
+
+
+@pytest.mark.parametrize("held_out", ["test", "val", None])
+def test_an_image_folder_has_a_folder_for_each_class(tmp_path, monkeypatch, held_out):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "mes photos"
+    for part, count in ("train", 80), (held_out, 20 if held_out else 0):
+        for number, (image, label) in enumerate(zip(*grey(count), strict=True)):
+            (folder / part / NAMES[label]).mkdir(parents=True, exist_ok=True)
+            (folder / part / NAMES[label] / f"{number:02}.png").write_bytes(png(image))
+    if held_out:
+        assert same(load(folder), load(write(tmp_path / "clean")))
+    else:
+        with pytest.raises(InputError, match=r"data\.path.*lacks images in train/ or in test/"):
+            load(folder)
 
 
 def test_a_failed_download_names_the_way_round_it(tmp_path):

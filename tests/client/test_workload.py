@@ -3,6 +3,7 @@ import random
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
@@ -17,9 +18,10 @@ from flclient.workloads.models.small import cnn
 from flclient.workloads.training import Learner
 from flclient.workloads.workload import Workload
 from flcommon import flower_internals
+from hybridflow_utils.config_files import validate
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
-from tests.support import own_app
+from tests.support import image_sets, own_app
 
 
 def workload(model=None, clients=4, seed=1, **client):
@@ -71,7 +73,8 @@ def test_training_matches_torch_sgd_on_the_fedprox_loss(mu):
     model = cnn((1, 8, 8), 10)
     start = copy.deepcopy(model)
     learner, rng = Learner(start, digits, config), np.random.default_rng(0)
-    trained, _ = learner.train(ArrayRecord(start.state_dict()), rows, 4, mu, rng)
+    batches = [batch for _ in range(4) for batch in learner.one_pass(rows, rng)]
+    trained, _ = learner.train(ArrayRecord(start.state_dict()), batches, mu)
 
     sample = digits.train.pixels[:1000]
     images = (
@@ -96,7 +99,9 @@ def test_a_pass_shows_each_image_once_cropped_at_random():
     model.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].numpy()))
     config = ClientConfig(batch_size=2, crop_padding=1)
     learner = Learner(model, data.ImageSet(images, images, 3, "label", None), config)
-    learner.train(ArrayRecord(model.state_dict()), np.arange(3), 80, 0, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    batches = [batch for _ in range(40) for batch in learner.one_pass(np.arange(3), rng)]
+    learner.train(ArrayRecord(model.state_dict()), batches)
 
     pixels = np.rint(np.array(seen)[:, 0] * images.pixels.std() + images.pixels.mean())
     assert all(sorted(one_pass) == [0, 1, 2] for one_pass in (pixels[:, 4, 4] // 64).reshape(40, 3))
@@ -192,3 +197,91 @@ def test_wrong_import_paths_are_refused(settings, cause):
 def test_part_of_an_own_app_is_refused(name):
     with pytest.raises(ValidationError, match="app"):
         ClientConfig(**{name: own_app.SETTINGS[name]})
+
+
+def test_clients_go_round_a_list_of_compute_times():
+    load = workload(clients=5, compute_s=[1, 2, 8], epochs=2)
+    assert [load.compute_s(partition, {}) for partition in range(5)] == [2, 4, 16, 2, 4]
+    assert load.compute_s(2, {"local-steps": 2}) == 2  # A quarter of a pass.
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (-1, "compute_s: should be greater than or equal to 0, not -1"),
+        ([1, -2], "compute_s.1: should be greater than or equal to 0, not -2"),
+        ([1, float("inf")], "compute_s.1: should be a finite number, not inf"),
+        ([1, True], "compute_s.1: should be a number, not true or false"),
+        ([], "compute_s: the list is empty"),
+    ],
+)
+def test_a_bad_compute_time_gets_one_message(given, message):
+    with pytest.raises(InputError) as error:
+        validate(ClientConfig, {"compute_s": given}, "client")
+    assert str(error.value) == f"client: {message}"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_width_past_the_memory_is_refused_before_it_allocates(name):
+    # Hundreds of gigabytes or more: trying to allocate them would give another error.
+    with pytest.raises(InputError, match=r"model\.width: 1000000000 gives a model of .* GB"):
+        workload({"name": name, "width": 10**9})
+
+
+def test_the_limit_on_a_model_follows_the_memory_and_the_clients(monkeypatch):
+    memory = psutil.virtual_memory()._replace(total=4_000_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert workload({"width": 1000}, clients=4).model_bytes > 300_000
+    with pytest.raises(InputError, match="a run with 10 clients needs"):
+        workload({"width": 1000}, clients=10)
+
+
+def test_checking_the_size_leaves_the_first_model_as_it_is():
+    stated, default = (workload({"name": "cnn"} | width) for width in ({"width": 64}, {}))
+    assert np.array_equal(flat(stated.initial_arrays()), flat(default.initial_arrays()))
+
+
+def test_the_device_is_chosen_without_starting_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for starts_cuda in ("is_available", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, starts_cuda, lambda: pytest.fail("CUDA was started"))
+    chosen = [str(workload(device=name).device) for name in (None, "CUDA:1", "cpu")]
+    assert chosen == ["cuda", "cuda:1", "cpu"]
+    with pytest.raises(InputError, match=r"client\.device: there is no 'cuda:2'; PyTorch finds 2"):
+        workload(device="cuda:2")
+    with pytest.raises(InputError, match=r"client\.device: 'gpu' is not a device"):
+        workload(device="gpu")
+
+
+def test_a_gpu_is_seeded_before_its_first_use(monkeypatch):
+    load, seeds = workload(device="cpu"), []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    for task in (1, 1, 2):
+        train(load, config={"task": task})
+    assert seeds[0] == seeds[1] != seeds[2]
+
+
+def test_the_data_digest_changes_with_the_data_alone(tmp_path):
+    def digest(name, train=image_sets.clean, test=image_sets.clean, seed=1, **settings):
+        config = DataConfig(path=image_sets.write(tmp_path / name, train, test), **settings)
+        return Workload(config, ModelConfig(), ClientConfig(), 2, seed).data_digest
+
+    def one_pixel(x, y):
+        x[3, 0, 0] += 1
+        return image_sets.clean(x, y)
+
+    def one_label(x, y):
+        return image_sets.clean(x, [1, *y[1:]])
+
+    def sites(split):
+        return lambda x, y: image_sets.clean(x, y) | {"site": np.where(y < split, "Oslo", "Lima")}
+
+    first = digest("first")
+    assert digest("moved", seed=2) == first and bytes.fromhex(first)
+    changed = [digest("a", one_pixel), digest("b", test=one_pixel), digest("c", one_label)]
+    changed.append(digest("d", test=one_label))
+    by_site = {"name": "natural_id", "args": {"partition_by": "site"}}
+    changed += [digest(f"e{split}", sites(split), partitioner=by_site) for split in (1, 2)]
+    assert len({first, *changed}) == 7
+    assert workload(**own_app.SETTINGS).data_digest is None
