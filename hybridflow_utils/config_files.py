@@ -1,91 +1,24 @@
 """Reading a user's YAML or JSON file into a model, with one clear message for each mistake."""
 
 import json
-import re
 import typing
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
 from hybridflow_utils.settings import suggest
+from hybridflow_utils.yaml_io import parse_yaml
 
 MAX_FILE_BYTES = 2**20
-MAX_VALUES = 200_000
-MAX_DEPTH = 30
 MAX_PROBLEMS_SHOWN = 5
 
 Model = TypeVar("Model", bound=BaseModel)
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads scalars as YAML 1.2 does (1e2 is a number, 010 is ten, `no` is text)."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            name = str(key.value)
-            if name in lines:
-                problem = f"key '{name}' is already set on line {lines[name]}"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            lines[name] = key.start_mark.line + 1
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that YAML 1.1 or `_Loader` would read as something else."""
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?\d{1,30}",
-    "float": r"[-+]?((\.\d+|\d+\.?\d*)([eE][-+]?\d+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}.items():
-    _resolver = f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None
-    _Loader.add_implicit_resolver(*_resolver)
-    _Dumper.add_implicit_resolver(*_resolver)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
-
-
-def parse_yaml(text: bytes | str, where: str) -> Any:
-    """Parse one YAML document into plain values, with no two of them shared."""
-    budget = iter(range(MAX_VALUES))
-
-    def unshare(value: Any, depth: int) -> Any:
-        if next(budget, None) is None or depth > MAX_DEPTH:
-            raise InputError(f"holds over {MAX_VALUES} values or {MAX_DEPTH} levels")
-        if isinstance(value, dict):
-            return {key: unshare(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list):
-            return [unshare(item, depth + 1) for item in value]
-        return value
-
-    try:
-        return unshare(yaml.load(text, _Loader), 0)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}") from error
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{where}: is not UTF-8 text ({error.reason})") from error
-    except RecursionError as error:
-        raise InputError(f"{where}: holds over {MAX_DEPTH} levels") from error
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from error
-
-
-def dump_yaml(content: Any) -> str:
-    """YAML that `parse_yaml` reads back as `content`."""
-    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:

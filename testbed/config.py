@@ -16,15 +16,14 @@ from flserver import methods
 from flserver.config import TrainingConfig
 from hybridflow_utils.config_files import (
     blame,
-    dump_yaml,
     locate,
-    parse_yaml,
     read_config,
     validate,
 )
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
 from hybridflow_utils.settings import Settings, canonical, resolve, suggest
+from hybridflow_utils.yaml_io import dump_yaml, parse_yaml
 from mininet_topos.config import NetworkConfig
 from testbed.keypaths import ABSENT, Key, Tree, differences, get, leaves, put, split
 

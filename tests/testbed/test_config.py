@@ -73,7 +73,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("training: {options: {rate: true}}", "of method 'tuned': rate: should be a number, not t"),
         ("method: shortest\ntraining: {options: {x: 1}}", "unknown key 'x'; there are none"),
         ("training: {strategy: {name: FedFoo}}", "training.strategy.name: unknown strategy 'FedF"),
-        ("seed: 1\nmethod: tuned\nseed: 2", "line 3: key 'seed' is already set on line 1"),
+        ("seed: 1\nmethod: tuned\nseed: 2", 'line 3: found duplicate key "seed"'),
         ("training: {rounds: 0}", "training.rounds: should be greater than or equal to 1, not 0"),
         ("training: {rounds: true}", "training.rounds: should be a number, not true"),
         ("network: {links: [{a: 1, b: 2, load: true}]}", "network.links.0.load: should be a num"),
