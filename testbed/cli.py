@@ -46,7 +46,7 @@ def main() -> None:
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if sys.platform != "win32":
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
         cli(prog_name="hybridflow")
