@@ -33,6 +33,6 @@ test-tools: $(INSTALLED)
 	! grep -qis ubuntu /etc/os-release && packaging/apt-install chromium || \
 	    $(BIN)/playwright install --with-deps chromium
 
-$(INSTALLED): requirements.txt pyproject.toml $(wildcard packaging/ryu/*.*)
+$(INSTALLED): requirements.txt pyproject.toml packaging/make-venv $(wildcard packaging/ryu/*.*)
 	packaging/make-venv
 	touch $@

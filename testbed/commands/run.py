@@ -75,12 +75,12 @@ def run(
 
 @click.command()
 def doctor() -> None:
-    """Say what this machine can run, and how to mend each lack."""
+    """Say what this machine can run, and how to fix what is missing."""
     for check in machine.checks():
-        mark = click.style("ok  ", fg="green") if check.ok else click.style("lack", fg="yellow")
+        mark = click.style("ok  ", fg="green") if check.ok else click.style("no  ", fg="yellow")
         click.echo(f"{mark}  {check.name:<16} {check.detail}")
         if check.fix:
-            click.echo(f"{'':23}mend: {check.fix}")
+            click.echo(f"{'':23}fix: {check.fix}")
     verdict = (
         "cannot emulate; use network.backend=sim" if machine.why_no_emulation() else "can emulate"
     )

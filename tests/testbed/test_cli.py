@@ -100,7 +100,7 @@ def test_a_missing_extra_is_named(hybridflow, monkeypatch):
     assert "needs torch" in ended.err and ".[train]" in ended.err
 
 
-def test_doctor_gives_the_mending_of_a_lack(hybridflow, monkeypatch):
+def test_doctor_gives_the_fix_for_a_problem(hybridflow, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     ended = hybridflow("doctor")
     assert ended.status == 0
