@@ -62,9 +62,10 @@ class _TcpFlow(_Flow):
 
     def __init__(self, network: EmulatedNetwork, src: int, dst: int, steps: Steps) -> None:
         super().__init__(network, src, dst, steps)
-        link_bytes_per_s = network.layout.graph.edges[src, dst]["capacity_mbps"] * 1e6 / 8
+        there, back = network.layout.links[src, dst], network.layout.links[dst, src]
+        buffered_s = 3 * self.tick_s + 2 * (there.latency_ms + back.latency_ms) / 1e3
         queue_bytes = network.config.queue_packets * self.frame_bytes
-        room = round(queue_bytes + 3 * self.tick_s * link_bytes_per_s)
+        room = round(queue_bytes + buffered_s * there.capacity_mbps * 1e6 / 8)
         for end in self.sender, self.receiver:
             set_buffers(end, room, room)
         self.receiver.listen()

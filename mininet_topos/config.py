@@ -5,11 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hybridflow_utils.settings import Settings, canonical
+from mininet_topos.quantities import unit
 
 MAX_SWITCHES = 5_000
 MAX_CLIENTS = 5_000
 MAX_EMULATED_SWITCHES = 100
 MAX_EMULATED_CLIENTS = 200
+MIN_CAPACITY_MBPS, MAX_CAPACITY_MBPS = 0.01, 1_000_000
+MAX_LATENCY_MS = 10_000
+DEFAULT_CAPACITY_MBPS, DEFAULT_LATENCY_MS = 100.0, 2.0
 
 LAWS = {
     "poisson": "mininet_topos.laws:poisson",
@@ -26,7 +30,14 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise ValueError(f"should be a datapath id or a label, not {value!r:.60}")
+    return value
+
+
 AnyCase = BeforeValidator(_lower)
+Switch = Annotated[int | str, BeforeValidator(_not_boolean)]
 
 
 class BackgroundConfig(Settings):
@@ -72,12 +83,16 @@ class BackgroundConfig(Settings):
 
 
 class LinkConfig(Settings):
-    """A link that differs from the rest, in both directions."""
+    """A link that differs from the rest: from `a` to `b`, and back unless that is listed too."""
 
-    a: int = Field(ge=1, description="Datapath id at one end.")
-    b: int = Field(ge=1, description="Datapath id at the other end.")
-    capacity_mbps: float | None = Field(None, ge=0.01, le=1e6, description="Its rate.")
-    latency_ms: float | None = Field(None, ge=0, le=10_000, description="Its one-way delay.")
+    a: Switch = Field(description="Datapath id or label at one end.")
+    b: Switch = Field(description="Datapath id or label at the other end.")
+    capacity_mbps: float | None = Field(
+        None, ge=MIN_CAPACITY_MBPS, le=MAX_CAPACITY_MBPS, description="Its rate."
+    )
+    latency_ms: float | None = Field(
+        None, ge=0, le=MAX_LATENCY_MS, description="Its one-way delay."
+    )
     load: float | None = Field(
         None, ge=0, le=1, description="Its mean background rate, as a share of its capacity."
     )
@@ -86,23 +101,21 @@ class LinkConfig(Settings):
 class PlacementConfig(Settings):
     """Where the hosts sit. A rule ranks the switches; ties go to the lower datapath id."""
 
-    server: int | str = Field(
+    server: Switch = Field(
         "highest_degree",
-        description="A datapath id, or the first switch by `highest_degree`, `lowest_degree`, "
-        "`central`, `remote` or `random`.",
+        description="A datapath id, a label, or the first switch by `highest_degree`, "
+        "`lowest_degree`, `central`, `remote` or `random`.",
     )
-    clients: Annotated[list[int], Field(min_length=1)] | str = Field(
+    clients: Annotated[list[Switch], Field(min_length=1)] | str = Field(
         "lowest_degree",
-        description="Datapath ids that the clients go round, or a rule that ranks every switch "
-        "but the server's.",
+        description="Datapath ids or labels that the clients go round, or a rule that ranks every "
+        "switch but the server's.",
     )
 
     @field_validator("server", "clients")
     @classmethod
-    def _known_rule(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return canonical(value.replace(":", " "), RULES, "placement rule")
+    def _rule_in_any_case(cls, value: Any) -> Any:
+        return _lower(value) if _lower(value) in RULES else value
 
 
 class NetworkConfig(Settings):
@@ -114,12 +127,35 @@ class NetworkConfig(Settings):
     topology: str = Field(
         "gabriel/15/9",
         min_length=1,
-        description="A TopoHub name, or a `.graphml`, `.gml` or node-link `.json` file.",
+        description="A TopoHub name, or a `.graphml`, `.gml`, `.csv` or node-link `.json` file.",
     )
-    capacity_mbps: float = Field(
-        100, ge=0.01, le=1e6, description="Rate of each link between switches, each way."
+    capacity_mbps: float | None = Field(
+        None,
+        ge=MIN_CAPACITY_MBPS,
+        le=MAX_CAPACITY_MBPS,
+        description="Rate of each link between switches, each way; null takes what the topology "
+        "states, or else 100.",
     )
-    latency_ms: float = Field(2, ge=0, le=10_000, description="One-way delay of each such link.")
+    latency_ms: float | None = Field(
+        None,
+        ge=0,
+        le=MAX_LATENCY_MS,
+        description="One-way delay of each such link; null takes the topology's delay, length or "
+        "coordinates, or else 2.",
+    )
+    units: dict[str, str] = Field(
+        {}, description="Units of the topology's link attributes, as in `{capacity: bit/s}`."
+    )
+    scale: float = Field(
+        1, gt=0, description="Multiplies every capacity, to fit a real network into an emulation."
+    )
+    capacity_spread: float = Field(
+        0,
+        ge=0,
+        le=4,
+        description="Gives links unequal capacities, by the seed: the standard deviation of the "
+        "natural log of a factor whose median is 1.",
+    )
     queue_packets: int = Field(
         1000, ge=2, le=1_000_000, description="Packets that each such link queues, each way."
     )
@@ -143,3 +179,11 @@ class NetworkConfig(Settings):
     background: BackgroundConfig = Field(
         default_factory=BackgroundConfig, description="Traffic that competes with the training."
     )
+
+    @field_validator("units")
+    @classmethod
+    def _known_units(cls, units: dict[str, str]) -> dict[str, str]:
+        for name, spelt in units.items():
+            if unit(spelt) is None:
+                raise ValueError(f"{name}: '{spelt}' is not a unit such as Mbit/s, bit/s, ms or km")
+        return units

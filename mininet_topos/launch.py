@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from hybridflow_utils.config_files import validate
 from hybridflow_utils.errors import InputError
-from mininet_topos import linux, sandbox, topology
+from mininet_topos import links, linux, sandbox, topology
 from mininet_topos.config import LAWS, NetworkConfig
 
 
@@ -24,13 +24,16 @@ def main() -> int:
             {
                 "topology": args.topology,
                 "capacity_mbps": args.capacity_mbps,
-                **_affordable(args.capacity_mbps),
+                "scale": args.scale,
                 "clients": args.clients,
                 "background": {"protocol": args.background, "law": args.law},
             },
             "options",
         )
-        topology.check_emulable(topology.build(config, args.seed))
+        layout = topology.build(config, args.seed)
+        topology.check_emulable(layout)
+        config = config.model_copy(update=_affordable(layout))
+        print(links.announcement(layout.links, config))
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C belongs to Mininet's prompt.
         sandbox.call(_session, config.model_dump_json(), args.seed, args.controller, args.port)
     except InputError as error:
@@ -42,9 +45,9 @@ def main() -> int:
     return 0
 
 
-def _affordable(capacity_mbps: float) -> dict[str, int]:
+def _affordable(layout: topology.Layout) -> dict[str, int]:
     """Jumbo frames where full-sized background would take more than one core to forward."""
-    fast = capacity_mbps > 20
+    fast = any(link.capacity_mbps > 20 for link in layout.links.values())
     return {"mtu": 9000 if fast else 1500, "queue_packets": 170 if fast else 100}
 
 
@@ -56,10 +59,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    add("topology", help="a TopoHub name, or a GraphML, GML or node-link JSON file")
+    add("topology", help="a TopoHub name, or a GraphML, GML, CSV or node-link JSON file")
     add("--controller", default="127.0.0.1", help="address of the running controller")
     add("--port", type=int, default=6653, help="its OpenFlow port")
-    add("--capacity-mbps", type=float, default=usual.capacity_mbps, help="rate of each link")
+    add("--capacity-mbps", type=float, help="rate of each link, where not the file's or 100")
+    add("--scale", type=float, default=usual.scale, help="factor on every rate")
     add("--clients", type=int, help="client hosts, where not one per switch")
     add("--background", default=usual.background.protocol, help="tcp, udp or none")
     add("--law", default=usual.background.law, help=", ".join(LAWS))

@@ -75,10 +75,7 @@ class EmulatedNetwork:
         """What has crossed each directed link so far, by the kernel's count."""
         rows = (line.split() for line in Path("/proc/net/dev").read_text().splitlines()[2:])
         sent = {row[0].rstrip(":"): int(row[9]) for row in rows}
-        return {link: sent[self.interface(*link)] for link in self._links()}
-
-    def _links(self) -> list[tuple[int, int]]:
-        return [(a, b) for a in self.layout.graph for b in self.layout.graph[a]]
+        return {link: sent[self.interface(*link)] for link in self.layout.links}
 
     def _add_switches(self) -> None:
         for dpid in self.layout.graph:
@@ -118,19 +115,19 @@ class EmulatedNetwork:
         ports = [i.name for s in self.mininet.switches for i in s.intfList() if i.name != "lo"]
         run("ip", "-batch", "-", script="".join(f"link set {p} mtu {mtu} up\n" for p in ports))
         self.mininet.start()
-        run("tc", "-batch", "-", script="".join(self._shaping(*link) for link in self._links()))
+        run("tc", "-batch", "-", script="".join(self._shaping(*link) for link in self.layout.links))
         self.ovs.widen_buffers(f"s{self.layout.server.switch}")
 
     def _shaping(self, src: int, dst: int) -> str:
         """The `tc` lines that give one direction of a link its rate, queue and delay."""
-        link = self.layout.graph.edges[src, dst]
-        bytes_per_s = link["capacity_mbps"] * 1e6 / 8
+        link = self.layout.links[src, dst]
+        bytes_per_s = link.capacity_mbps * 1e6 / 8
         frame = self.config.mtu + ETHERNET_HEADER_BYTES
         burst = round(max(2 * frame, BURST_S * bytes_per_s))
         queue = f"pfifo limit {self.config.queue_packets}"
         if self.netem:  # Its limit also counts the packets that are on the wire.
-            on_wire = round(bytes_per_s * link["latency_ms"] / 1000 / frame)
-            delay_us = round(link["latency_ms"] * 1000)
+            on_wire = round(bytes_per_s * link.latency_ms / 1000 / frame)
+            delay_us = round(link.latency_ms * 1000)
             queue = f"netem delay {delay_us}us limit {self.config.queue_packets + on_wire}"
         qdisc = f"qdisc replace dev {self.interface(src, dst)}"
         return (

@@ -14,13 +14,16 @@ from xml.etree.ElementTree import ParseError, fromstring
 import networkx as nx
 import topohub
 
-from hybridflow_utils.config_files import read_bytes
+from hybridflow_utils.config_files import blame, read_bytes
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
+from mininet_topos import tables
 from mininet_topos.config import MAX_SWITCHES
 
 MAX_LINKS = 20_000
 MAX_FILE_BYTES = 16 * 2**20
+
+_SUPPORTED = "give GraphML (.graphml), GML (.gml), node-link JSON (.json) or an edge list (.csv)"
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +39,10 @@ def topohub_names() -> list[str]:
 def read(topology: str) -> nx.Graph:
     """Return a connected simple graph whose nodes are 1..n in the source's order.
 
-    Nodes have a `label`, and a `pos` that is None where the source gives none. Where the source
-    states every link's use under ECMP, `graph["ecmp"]` maps each directed link to that percentage.
+    Nodes have a `label`, and a `pos` that is None where the source gives none. Those with a
+    longitude and a latitude have them as `place`. An edge's `attributes` map each direction that
+    the source lists to the attributes of its parallel links. Where the source states every link's
+    use under ECMP, `graph["ecmp"]` maps each directed link to that percentage.
     """
     try:
         return _clean(_parse(topology), topology)
@@ -52,9 +57,13 @@ def read(topology: str) -> nx.Graph:
 def _parse(topology: str) -> nx.Graph:
     path = user_path(topology)
     if path.suffix.lower() in _READERS:
-        return _READERS[path.suffix.lower()](read_bytes(path, MAX_FILE_BYTES))
+        content = read_bytes(path, MAX_FILE_BYTES)
+        with blame(topology):
+            return _READERS[path.suffix.lower()](content)
     names = {name.lower(): name for name in topohub_names()}
     if topology.lower() not in names:
+        if path.is_file():
+            raise ValueError(f"its format is not supported; {_SUPPORTED}")
         nearest = difflib.get_close_matches(topology.lower(), names, n=1) or ["gabriel/15/9"]
         raise ValueError(
             f"give a TopoHub name such as '{names[nearest[0]]}', "
@@ -64,8 +73,17 @@ def _parse(topology: str) -> nx.Graph:
 
 
 def _graphml(content: bytes) -> nx.Graph:
-    graph = nx.read_graphml(io.BytesIO(content))
-    nodes = next(fromstring(content).iterfind("{*}graph")).iterfind(".//{*}node")
+    root = fromstring(content)
+    if "sndlib" in root.tag:
+        raise ValueError(
+            f"SNDlib's XML is not supported; {_SUPPORTED}, or a TopoHub name such as sndlib/polska"
+        )
+    if (tag := root.tag.rpartition("}")[2]) != "graphml":
+        raise ValueError(f"XML that begins with <{tag}> is not supported; {_SUPPORTED}")
+    graph = nx.read_graphml(io.BytesIO(content), force_multigraph=True)
+    for *_, attributes in graph.edges(data=True):
+        attributes |= graph.graph.get("edge_default", {}) | attributes
+    nodes = next(root.iterfind("{*}graph")).iterfind(".//{*}node")
     _require_declared(graph, [node.get("id") for node in nodes])
     return graph
 
@@ -81,15 +99,30 @@ def _gml(content: bytes) -> nx.Graph:
 
 def _node_link(data: dict[str, Any]) -> nx.Graph:
     key = "links" if "links" in data else "edges"
-    graph = nx.node_link_graph({**data, "graph": {}}, edges=key)
+    # A file that does not say, as D3's do not, means two directions by a link listed both ways.
+    whole = {"directed": True, **data, "graph": {}, "multigraph": True}
+    graph = nx.node_link_graph(whole, edges=key)
     _require_declared(graph, [node.get("id") for node in data["nodes"]])
     if all("ecmp_fwd" in link for link in data[key]):
+        for *_, attributes in graph.edges(data=True):  # The file is TopoHub's, so `dist` is in km.
+            if isinstance(attributes.get("dist"), int | float):
+                attributes["dist"] = f"{attributes['dist']} km"
         ecmp = graph.graph["ecmp"] = {}
         for link in data[key]:
             ecmp[link["source"], link["target"]] = float(link["ecmp_fwd"]["deg"])
             ecmp[link["target"], link["source"]] = float(link["ecmp_bwd"]["deg"])
         if not all(0 <= percent <= 100 for percent in ecmp.values()):
             raise ValueError("ecmp_fwd and ecmp_bwd must be percentages")
+    return graph
+
+
+def _edge_list(content: bytes) -> nx.Graph:
+    links = [row for _, row in tables.rows(content, ("source", "target"))]
+    names = list(dict.fromkeys(row[end] for row in links for end in ("source", "target")))
+    # The names are all that such a file has, so a number in a config means the switch so named.
+    graph = nx.MultiDiGraph(numbered=all(name.isdecimal() for name in names))
+    graph.add_nodes_from(sorted(names, key=int) if graph.graph["numbered"] else names)
+    graph.add_edges_from((row["source"], row["target"], row) for row in links)
     return graph
 
 
@@ -105,6 +138,7 @@ _READERS: dict[str, Callable[[bytes], nx.Graph]] = {
     ".graphml": _graphml,
     ".xml": _graphml,
     ".gml": _gml,
+    ".csv": _edge_list,
     ".json": lambda content: _node_link(json.loads(content)),
 }
 
@@ -125,13 +159,23 @@ def _clean(source: nx.Graph, name: str) -> nx.Graph:
         log.warning("%s: left out %d unconnected switches", name, len(source) - len(kept))
 
     dpids = {node: dpid for dpid, node in enumerate((n for n in source if n in kept), start=1)}
-    graph = nx.Graph()
+    graph = nx.Graph(numbered=source.graph.get("numbered") is True)
     for node, dpid in dpids.items():
         attrs = source.nodes[node]
         graph.add_node(
             dpid, label=str(attrs.get("label", attrs.get("name", node))), pos=_pos(attrs)
         )
+        if place := _place(attrs):
+            graph.nodes[dpid]["place"] = place
     graph.add_edges_from(sorted(sorted((dpids[a], dpids[b])) for a, b in simple.edges(kept)))
+    for a, b, attrs in source.edges(data=True):
+        if a != b and a in kept:
+            link = (
+                (dpids[a], dpids[b])
+                if source.is_directed()
+                else tuple(sorted((dpids[a], dpids[b])))
+            )
+            graph.edges[link].setdefault("attributes", {}).setdefault(link, []).append(attrs)
     if isinstance(ecmp := source.graph.get("ecmp"), dict):
         graph.graph["ecmp"] = {
             (dpids[a], dpids[b]): percent for (a, b), percent in ecmp.items() if a in kept
@@ -139,8 +183,16 @@ def _clean(source: nx.Graph, name: str) -> nx.Graph:
     return graph
 
 
+def _place(attrs: dict[str, Any]) -> tuple[float, float] | None:
+    """A switch's longitude and latitude. `pos`, `x` and `y` may be a drawing's, so do not count."""
+    lower = {str(key).lower(): value for key, value in attrs.items()}
+    longitude = lower.get("longitude", lower.get("lon"))
+    place = _pos({"x": longitude, "y": lower.get("latitude", lower.get("lat"))})
+    return place if place and abs(place[0]) <= 360 and abs(place[1]) <= 90 else None
+
+
 def _pos(attrs: dict[str, Any]) -> tuple[float, float] | None:
-    """A place for the drawing. It changes no result, so one that is unreadable counts as absent."""
+    """A position for the drawing. One that is unreadable counts as absent."""
     lower = {str(key).lower(): value for key, value in attrs.items()}
     pair = lower.get("longitude", lower.get("x")), lower.get("latitude", lower.get("y"))
     try:

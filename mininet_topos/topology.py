@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable
+import statistics
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 from typing import Any
@@ -11,12 +11,22 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
+from hybridflow_utils.config_files import blame
 from hybridflow_utils.errors import InputError
+from hybridflow_utils.settings import suggest
 from mininet_topos import sources
-from mininet_topos.config import MAX_EMULATED_CLIENTS, MAX_EMULATED_SWITCHES, NetworkConfig
+from mininet_topos.config import (
+    DEFAULT_CAPACITY_MBPS,
+    MAX_EMULATED_CLIENTS,
+    MAX_EMULATED_SWITCHES,
+    RULES,
+    NetworkConfig,
+)
+from mininet_topos.links import Ends, Link, overrides, shape, switch
 
 FIRST_ADDRESS = IPv4Address("10.0.0.1")
 MAX_ECMP_TARGETS = 500
+EASY_BACKGROUND_MBPS, MAX_EMULATED_BACKGROUND_MBPS = 300, 5_000
 
 
 @dataclass(frozen=True)
@@ -32,12 +42,13 @@ class Host:
 class Layout:
     """Switches, links and hosts.
 
-    Nodes of `graph` are the datapath ids 1..n, with `label` and `pos`; its edges have
-    `capacity_mbps` and `latency_ms`. `load` is each directed link's mean background in Mbit/s.
+    Nodes of the undirected `graph` are the datapath ids 1..n, with `label` and `pos`. `links` has
+    each direction's capacity and delay, and `load` its mean background in Mbit/s.
     """
 
     graph: nx.Graph
-    load: dict[tuple[int, int], float]
+    links: dict[Ends, Link]
+    load: dict[Ends, float]
     server: Host
     clients: tuple[Host, ...]
 
@@ -48,32 +59,26 @@ def build(config: NetworkConfig, seed: int) -> Layout:
     _fill_positions(graph)
     percents = graph.graph.pop("ecmp", None) or ecmp_percent(graph)
     shares = {link: config.background.load * percent / 100 for link, percent in percents.items()}
-    nx.set_edge_attributes(graph, config.capacity_mbps, "capacity_mbps")
-    nx.set_edge_attributes(graph, config.latency_ms, "latency_ms")
-    for link in config.links:
-        if not graph.has_edge(link.a, link.b):
-            raise InputError(f"network.links: {config.topology} has no link {link.a}-{link.b}")
-        stated = link.model_dump(include={"capacity_mbps", "latency_ms"}, exclude_none=True)
-        graph.edges[link.a, link.b].update(stated)
-        if link.load is not None:
-            shares[link.a, link.b] = shares[link.b, link.a] = link.load
+    listed = overrides(graph, config)
+    shares |= {link: entry.load for link, entry in listed.items() if entry.load is not None}
+    links = shape(graph, config, listed, seed)
     silent = config.background.protocol == "none"
-    load = {
-        (a, b): 0.0 if silent else shares[a, b] * attrs["capacity_mbps"]
-        for a, neighbours in graph.adjacency()
-        for b, attrs in neighbours.items()
-    }
-    return Layout(graph, load, *_place(graph, config, seed))
+    load = {ends: 0.0 if silent else shares[ends] * links[ends].capacity_mbps for ends in links}
+    return Layout(graph, links, load, *_place(graph, config, seed))
 
 
 def controller_settings(layout: Layout, config: NetworkConfig) -> dict[str, Any]:
-    """The controller's `capacity_mbps` and `links` for this network."""
+    """The controller's `capacity_mbps` and `links`: the network as it is before any event."""
+    capacities = {ends: link.capacity_mbps for ends, link in layout.links.items()}
+    usual = statistics.mode(capacities.values()) if capacities else DEFAULT_CAPACITY_MBPS
+    if config.capacity_mbps is not None and config.scale == 1:
+        usual = config.capacity_mbps
     return {
-        "capacity_mbps": config.capacity_mbps,
+        "capacity_mbps": usual,
         "links": [
-            {"a": a, "b": b, "capacity_mbps": float(capacity_mbps)}
-            for a, b, capacity_mbps in layout.graph.edges(data="capacity_mbps")
-            if capacity_mbps != config.capacity_mbps
+            {"a": a, "b": b, "capacity_mbps": mbps}
+            for (a, b), mbps in capacities.items()
+            if mbps != capacities[b, a] or (a < b and mbps != usual)
         ],
     }
 
@@ -85,6 +90,14 @@ def check_emulable(layout: Layout) -> None:
             f"network: {len(layout.graph)} switches and {len(layout.clients)} clients are past "
             f"Mininet's limits here, {MAX_EMULATED_SWITCHES} and {MAX_EMULATED_CLIENTS}; "
             "network.backend=sim takes more"
+        )
+    total_mbps = sum(layout.load.values())
+    from_file = any(link.capacity_from.startswith("the file") for link in layout.links.values())
+    if from_file and total_mbps > MAX_EMULATED_BACKGROUND_MBPS:
+        raise InputError(
+            f"network: at the file's speeds the background adds up to {total_mbps:,.0f} Mbit/s, "
+            f"and one machine forwards about {EASY_BACKGROUND_MBPS}; multiply network.scale by "
+            f"{EASY_BACKGROUND_MBPS / total_mbps:.1g}, or set network.backend=sim"
         )
 
 
@@ -111,18 +124,21 @@ def ecmp_percent(graph: nx.Graph) -> dict[tuple[int, int], float]:
 
 def _place(graph: nx.Graph, config: NetworkConfig, seed: int) -> tuple[Host, tuple[Host, ...]]:
     rng = random.Random(seed)
-    home, sites = config.placement.server, config.placement.clients
-    if isinstance(home, str):
-        centre = _centre(graph) if home in ("central", "remote") else 1
-        home = _ranked(graph, home, centre, rng)[0]
-    _require_switches(graph, [home], "server")
-    if isinstance(sites, str):
-        sites = [node for node in _ranked(graph, sites, home, rng) if node != home] or [home]
-    _require_switches(graph, sites, "clients")
+    server, others = config.placement.server, config.placement.clients
+    if isinstance(server, str) and server in RULES:
+        centre = _centre(graph) if server in ("central", "remote") else 1
+        home = _ranked(graph, server, centre, rng)[0]
+    else:
+        home = _named(graph, server, "server")
+    if isinstance(others, str) and others in RULES:
+        sites = [node for node in _ranked(graph, others, home, rng) if node != home] or [home]
+    else:
+        names = [others] if isinstance(others, str) else others
+        sites = [_named(graph, name, "clients") for name in names]
     numbers = range(1, (config.clients or len(graph)) + 1)
     clients = tuple(
-        Host(f"c{number}", str(FIRST_ADDRESS + number), switch)
-        for number, switch in zip(numbers, itertools.cycle(sites))
+        Host(f"c{number}", str(FIRST_ADDRESS + number), site)
+        for number, site in zip(numbers, itertools.cycle(sites))
     )
     return Host("server", str(FIRST_ADDRESS), home), clients
 
@@ -141,12 +157,14 @@ def _centre(graph: nx.Graph) -> int:
     return min(nx.barycenter(graph))
 
 
-def _require_switches(graph: nx.Graph, switches: Iterable[int], key: str) -> None:
-    for switch in switches:
-        if switch not in graph:
-            raise InputError(
-                f"network.placement.{key}: no switch {switch}; the ids are 1 to {len(graph)}"
-            )
+def _named(graph: nx.Graph, name: int | str, key: str) -> int:
+    with blame(f"network.placement.{key}"):
+        try:
+            return switch(graph, name)
+        except InputError as error:
+            if isinstance(name, int):
+                raise
+            raise InputError(f"{error}\n  or, for a rule, {suggest(name, RULES)}") from error
 
 
 def _fill_positions(graph: nx.Graph) -> None:

@@ -22,7 +22,7 @@ def schedule(config: NetworkConfig, layout: Layout, seed: int) -> dict[tuple[int
     law = resolve(background.law, LAWS, "law")
     rates = {}
     for link, mean_mbps in layout.load.items():
-        capacity_mbps = layout.graph.edges[link]["capacity_mbps"]
+        capacity_mbps = layout.links[link].capacity_mbps
         rng = np.random.default_rng([seed, *link])
         percents = law(round(100 * mean_mbps / capacity_mbps, 9), background, rng)
         rates[link] = _in_mbps(percents, capacity_mbps, background)

@@ -50,9 +50,8 @@ class SimNetwork:
         self._steps = list(traffic.schedule(network_config, layout, seed).values())
         queue, tcp = network_config.queue_packets, network_config.background.protocol == "tcp"
         self._wires = [
-            SimLink(*link, edge["capacity_mbps"], edge["latency_ms"] / 1e3, queue, tcp, warm_s)
-            for link in layout.load
-            for edge in [layout.graph.edges[link]]
+            SimLink(*ends, link.capacity_mbps, link.latency_ms / 1e3, queue, tcp, warm_s)
+            for ends, link in layout.links.items()
         ]
         self._index = {link: index for index, link in enumerate(layout.load)}
         self._fluid: Fluid[Hashable] = Fluid((wire.pipe() for wire in self._wires), warm_s)

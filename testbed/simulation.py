@@ -7,6 +7,7 @@ from typing import Any
 from flclient.workloads.workload import Workload
 from flserver.grids.base import Site
 from flserver.results.checkpoint import elapsed_s
+from mininet_topos.links import announcement, provenance
 from mininet_topos.topology import build
 from netsim.grid import VirtualGrid
 from netsim.network import SimNetwork
@@ -26,6 +27,8 @@ def run(
     A `workload` for the same number of clients replaces the one that the config describes.
     """
     layout = build(config.network, config.seed)
+    if not quiet:
+        print(announcement(layout.links, config.network), flush=True)
     sites = [Site(host.name, host.ip) for host in layout.clients]
     workload = workload or Workload(
         config.data, config.model, config.client, len(sites), config.seed
@@ -33,6 +36,7 @@ def run(
     start_s = elapsed_s(out) if resume else 0.0
     network = SimNetwork(layout, config.network, config.controller, config.seed, start_s)
     facts = {"backend": "sim", "slow_clients": [sites[i].name for i in sorted(workload.slow)]}
+    facts |= provenance(layout.links, config.network)
     with closing(VirtualGrid(network, sites, workload)) as grid:
         return serve(
             config, workload, grid, network, layout.server.ip, out, resume, facts.copy, quiet

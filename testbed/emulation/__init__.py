@@ -10,7 +10,7 @@ from rich.console import Console
 
 from flserver.errors import RunError
 from hybridflow_utils.errors import InputError
-from mininet_topos import sandbox, topology
+from mininet_topos import links, sandbox, topology
 from mininet_topos.linux import EmulationError
 from testbed.config import Experiment
 from testbed.doctor import why_no_emulation
@@ -30,6 +30,7 @@ def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
         out=out.absolute(), resume=resume, quiet=quiet, user=User.current(), config=config
     )
     if not quiet:
+        print(links.announcement(layout.links, config.network))
         print(
             f"Starting {len(layout.graph)} switches and {len(layout.clients)} clients", flush=True
         )
@@ -48,7 +49,8 @@ def caveats(summary: dict[str, Any]) -> Iterator[str]:
     if summary["cpu_bound"]:
         yield (
             "the CPU, not the links, set this run's times. Leave the machine idle, scale "
-            "network.capacity_mbps and model.wire_bytes down together, or set network.mtu=9000"
+            "network.capacity_mbps (or network.scale) and model.wire_bytes down together, or set "
+            "network.mtu=9000"
         )
     if summary["tasks_overran"]:
         yield f"{summary['tasks_overran']} tasks trained for longer than client.compute_s states"

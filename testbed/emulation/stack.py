@@ -9,7 +9,7 @@ from contextlib import closing
 from importlib.resources import files
 
 from hybridflow_utils.files import write_atomic
-from mininet_topos import topology
+from mininet_topos import links, topology
 from mininet_topos.background import Background
 from mininet_topos.cpu import CpuVerdict, CpuWatch
 from mininet_topos.linux import EmulationError, favour
@@ -49,6 +49,7 @@ class Stack:
         self.job = job
         self.config = job.config or load(job.out / CONFIG)
         self.layout = topology.build(self.config.network, self.config.seed)
+        self._provenance = links.provenance(self.layout.links, self.config.network)
         self.processes: dict[str, Child] = {}
         SHARED.mkdir(mode=0o700)
         os.chown(SHARED, job.user.uid, job.user.gid)
@@ -146,5 +147,6 @@ class Stack:
             "cpu_bound": cpu.bound,
             "cpu_busy_share": round(cpu.busy_share, 3),
             "switch_behind_share": round(cpu.behind_share, 3),
+            **self._provenance,
         }
         write_atomic(FACTS, json.dumps(facts))

@@ -6,6 +6,7 @@ network:
   backend: mininet
   topology: gabriel/10/5
   capacity_mbps: 10
+  latency_ms: 2
   queue_packets: 100
   clients: 8
   background: {protocol: tcp, load: 0.6}

@@ -2,6 +2,8 @@
 network:
   backend: sim
   topology: gabriel/15/9
+  capacity_mbps: 100
+  latency_ms: 2
   clients: 15
 training:
   rounds: 60

@@ -2,6 +2,8 @@
 network:
   backend: sim
   topology: gabriel/25/7
+  capacity_mbps: 100
+  latency_ms: 2
   clients: 25
 training:
   rounds: 60

@@ -2,6 +2,8 @@
 # A round of training takes minutes on a CPU, which overruns compute_s unless network.backend=sim.
 network:
   topology: gabriel/25/7
+  capacity_mbps: 100
+  latency_ms: 2
   clients: 25
   mtu: 9000  # At 1,500 bytes the CPU, not the links, sets an emulation's times.
   queue_packets: 170  # As many bytes as 1,000 packets of 1,500.

@@ -2,6 +2,8 @@
 network:
   backend: sim
   topology: gabriel/35/0
+  capacity_mbps: 100
+  latency_ms: 2
   clients: 35
 training:
   rounds: 60

@@ -3,6 +3,8 @@
 # The paper does not name its 35-switch graph.
 network:
   topology: gabriel/35/0
+  capacity_mbps: 100
+  latency_ms: 2
   clients: 35
   mtu: 9000  # At 1,500 bytes the CPU, not the links, sets an emulation's times.
   queue_packets: 170  # As many bytes as 1,000 packets of 1,500.

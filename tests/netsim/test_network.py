@@ -11,6 +11,7 @@ from benchmarks.routing import play_round, request_for
 from controller.config import ControllerConfig
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
+from mininet_topos.links import Link
 from mininet_topos.topology import Host, Layout, build
 from netsim import network as netsim
 from netsim.link import drop_share
@@ -27,13 +28,17 @@ def triangle(monkeypatch):
 
     def make(protocol, *steps, start_s=0.0, scheduler="greedy", **settings):
         graph = nx.complete_graph([1, 2, 3])
-        nx.set_edge_attributes(graph, 100, "capacity_mbps")
-        nx.set_edge_attributes(graph, 0, "latency_ms")
         links = list(graph.to_directed().edges)
         rates = {link: [*(steps if link == (1, 2) else [(0, 0)]), (math.inf, 0)] for link in links}
         monkeypatch.setattr(traffic, "schedule", lambda *_: {k: iter(v) for k, v in rates.items()})
         clients = Host("c1", "10.0.0.2", 2), Host("c2", "10.0.0.3", 1), Host("c3", "10.0.0.4", 2)
-        layout = Layout(graph, dict.fromkeys(links, 0.0), Host("server", "10.0.0.1", 1), clients)
+        layout = Layout(
+            graph,
+            dict.fromkeys(links, Link(100, 0)),
+            dict.fromkeys(links, 0.0),
+            Host("server", "10.0.0.1", 1),
+            clients,
+        )
         config = NetworkConfig(background={"protocol": protocol}, **{"unevenness": 0} | settings)
         return layout, SimNetwork(layout, config, ControllerConfig(scheduler=scheduler), 1, start_s)
 

@@ -20,6 +20,7 @@ import networkx as nx
 
 from mininet_topos import sandbox
 from mininet_topos.config import NetworkConfig
+from mininet_topos.links import Link, both_ways
 from mininet_topos.linux import inside, run
 from mininet_topos.network import EmulatedNetwork
 from mininet_topos.topology import FIRST_ADDRESS, Host, Layout
@@ -36,16 +37,18 @@ def network(links, hosts, capacity_mbps=10, load=None, **config):
     `links` are `(a, b)` or `(a, b, mbps)`; `hosts` maps names to switches; `load` maps directed
     links to the mean Mbit/s that a `Background` sends, given a `background` section in `config`.
     """
-    graph = nx.Graph()
+    graph, shapes = nx.Graph(), {}
     graph.add_nodes_from(hosts.values())
     for a, b, *rate in links:
-        graph.add_edge(a, b, capacity_mbps=rate[0] if rate else capacity_mbps, latency_ms=0)
+        graph.add_edge(a, b)
+        shapes[a, b] = Link(rate[0] if rate else capacity_mbps, 0)
     first, *rest = (
         Host(name, str(FIRST_ADDRESS + index), switch)
         for index, (name, switch) in enumerate(hosts.items())
     )
     config = {"background": {"protocol": "none"}, "queue_packets": 100, **config}
-    return EmulatedNetwork(Layout(graph, load or {}, first, tuple(rest)), NetworkConfig(**config))
+    layout = Layout(graph, both_ways(shapes), load or {}, first, tuple(rest))
+    return EmulatedNetwork(layout, NetworkConfig(**config))
 
 
 def bridge(net):

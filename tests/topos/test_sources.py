@@ -92,7 +92,12 @@ BAD = {
     "cut.graphml": (graphml()[:200], "line"),
     "empty.gml": ("", "no graph"),
     "huge.gml": (" " * (sources.MAX_FILE_BYTES + 1), "larger than the limit"),
-    "net.csv": ("1,2", "a file that ends in"),
+    "net.csv": ("1,2", "the columns source and target"),
+    "gap.csv": ("source,target\na,b\nc,", "line 3: has no target"),
+    "comma.csv": ("source,target,latency_ms\na,b,1,5", "line 2: has more cells"),
+    "net.dot": ("graph { a -- b }", "format is not supported"),
+    "snd.xml": ('<network xmlns="http://sndlib.zib.de/network"/>', "SNDlib's XML is not supported"),
+    "gephi.xml": ("<gexf/>", "<gexf> is not supported"),
 }
 
 

@@ -59,8 +59,7 @@ def test_random_placement_follows_the_seed(broom):
 
 def test_a_listed_link_differs_both_ways(broom):
     layout = broom(links=[{"a": 5, "b": 4, "capacity_mbps": 10, "load": 0.5}])
-    assert layout.graph.edges[4, 5] == {"capacity_mbps": 10, "latency_ms": 2}
-    assert layout.graph.edges[5, 6] == {"capacity_mbps": 100, "latency_ms": 2}
+    assert [layout.links[ends].capacity_mbps for ends in [(4, 5), (5, 4), (5, 6)]] == [10, 10, 100]
     assert layout.load[4, 5] == layout.load[5, 4] == 5
 
 
@@ -68,6 +67,7 @@ def test_a_listed_link_differs_both_ways(broom):
     ("keys", "message"),
     [
         ({"links": [{"a": 1, "b": 2}]}, "network.links: .* no link 1-2"),
+        ({"placement": {"server": "centre"}}, "did you mean 'central'"),
         ({"placement": {"server": 10}}, "placement.server: no switch 10"),
         ({"placement": {"clients": [1, 0]}}, "placement.clients: no switch 0"),
     ],
@@ -80,7 +80,6 @@ def test_what_is_not_in_the_topology_is_refused(broom, keys, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"placement": {"server": "centre"}}, "did you mean 'central'"),
         ({"background": {"law": "poison"}}, "did you mean 'poisson'"),
         ({"background": {"min_share": 0.95}}, "above max_share"),
         ({"clients": 5001}, "5000"),
