@@ -47,7 +47,7 @@ def unit(name: str) -> tuple[Kind, float] | None:
 
 def number(text: Any) -> float:
     """Read a finite number, which may have a decimal comma where that cannot group thousands."""
-    plain = str(text).strip()
+    plain = re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", str(text).strip())
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", plain):
         whole, decimal = plain.replace(",", ""), plain.replace(",", ".")
         raise InputError(f"'{plain}' is ambiguous; write {whole} or {decimal}")
@@ -65,6 +65,8 @@ def stated(kind: Kind, attributes: Mapping[str, Any], units: Mapping[str, str]) 
     for name in sorted(attributes, key=lambda name: _rank(name, units)):
         value = attributes[name]
         named, in_name = _meaning(name, units)
+        if name == "LinkSpeed" and "LinkSpeedUnits" in attributes:  # The Topology Zoo's K, M or G.
+            in_name = f"{attributes['LinkSpeedUnits']}bit/s"
         if named != kind or value is None or not str(value).strip():
             continue
         match = _VALUE.fullmatch(str(value).strip())
@@ -95,9 +97,8 @@ def _meaning(name: str, units: Mapping[str, str]) -> tuple[Kind | None, str | No
     """The kind and the unit that an attribute's name stands for."""
     if name in units:
         return UNITS[units[name].strip().lower()][0], units[name]
-    # The Topology Zoo's LinkSpeed is this figure in LinkSpeedUnits, or else a range.
-    if name in ("LinkSpeedRaw", "LinkSpeed"):
-        return ("capacity", "bit/s") if name == "LinkSpeedRaw" else (None, None)
+    if name == "LinkSpeedRaw":
+        return "capacity", "bit/s"
     match = _NAME.fullmatch(name.strip())
     if match is None:
         return None, None

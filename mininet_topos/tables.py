@@ -2,12 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 
 from hybridflow_utils.errors import InputError
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 20
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
 def rows(content: bytes, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -33,6 +36,11 @@ def _rows(lines: list[str], required: Sequence[str]) -> Iterator[tuple[int, dict
             continue
         if any(cells[len(header) :]):
             raise InputError(f"line {line}: has more cells than the header")
+        if delimiter == ";" and (unclear := next(filter(_GROUPED.fullmatch, cells), None)):
+            raise InputError(
+                f"line {line}: between semicolons '{unclear}' is ambiguous; "
+                f"write {unclear.replace('.', '')} or {unclear}0"
+            )
         named = dict(zip(header, cells, strict=False))
         if missing := [name for name in required if not named.get(name)]:
             raise InputError(f"line {line}: has no {missing[0]}")

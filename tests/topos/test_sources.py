@@ -95,6 +95,7 @@ BAD = {
     "net.csv": ("1,2", "the columns source and target"),
     "gap.csv": ("source,target\na,b\nc,", "line 3: has no target"),
     "comma.csv": ("source,target,latency_ms\na,b,1,5", "line 2: has more cells"),
+    "points.csv": ("source;target;capacity_mbps\na;b;4.112", "line 2: .*ambiguous"),
     "net.dot": ("graph { a -- b }", "format is not supported"),
     "snd.xml": ('<network xmlns="http://sndlib.zib.de/network"/>', "SNDlib's XML is not supported"),
     "gephi.xml": ("<gexf/>", "<gexf> is not supported"),

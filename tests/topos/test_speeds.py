@@ -63,7 +63,7 @@ def test_zoo_speeds_add_up_and_coordinates_give_delays(tmp_path, write):
     graph.add_node(0, Longitude=0.0, Latitude=0.0)
     graph.add_node(1, Longitude=90.0, Latitude=0.0)
     graph.add_edge(0, 1, LinkSpeed="2.5", LinkSpeedUnits="G", LinkSpeedRaw=2.5e9)
-    graph.add_edge(1, 0, LinkSpeed="155", LinkSpeedUnits="M", LinkSpeedRaw=155e6)
+    graph.add_edge(1, 0, LinkSpeed="155", LinkSpeedUnits="M")
     graph.add_edge(1, 2, LinkLabel="Dark fibre")
     path = tmp_path / f"zoo.{write.__name__.removeprefix('write_').removesuffix('_lxml')}"
     write(graph, path)
