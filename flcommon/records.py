@@ -1,27 +1,89 @@
-"""Between Flower's array records and NumPy."""
+"""Between Flower's array records and NumPy or PyTorch, with bfloat16, which Flower refuses.
+
+A bfloat16 `Array` is the one that Flower makes of an `ml_dtypes` array: its `dtype` says
+"bfloat16", and its .npy header says only that each value has two bytes.
+"""
 
 import io
+import sys
+from collections.abc import Collection, Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
+from ml_dtypes import bfloat16
 
 from flcommon.arrays import Arrays
 
 _MAGIC_BYTES, _PREAMBLE_BYTES = 8, 10  # of the .npy format, version 1
+_STYPE = "numpy.ndarray"
 
 
 def to_record(model: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in model.items()})
+    return ArrayRecord({name: to_array(array) for name, array in model.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    """Read-only views of a record's arrays. Raises ValueError if one is not plain numbers.
+    """`from_array` of each of a record's arrays."""
+    return {name: from_array(array) for name, array in record.items()}
+
+
+def to_array(values: np.ndarray) -> Array:
+    """Flower's form of an array. It takes one copy, or none of a view from `from_array`."""
+    values = np.asarray(values, order="C")
+    header = _make_header(values.shape, values.dtype)
+    data = _viewed_bytes(values, header) or b"".join([header, values.ravel().view(np.uint8).data])
+    return Array(str(values.dtype), values.shape, _STYPE, data)
+
+
+def from_array(array: Array) -> np.ndarray:
+    """A read-only view, or a float32 copy of bfloat16. Raises ValueError if not plain numbers.
 
     `Array.numpy` would copy each array, parse its header anew, and allocate whatever size a
     peer's header claims.
     """
-    return {name: _view(array.data) for name, array in record.items()}
+    values = _view(array)
+    return values.astype(np.float32) if values.dtype == bfloat16 else values
+
+
+def bfloat16_names(record: ArrayRecord) -> list[str]:
+    """The arrays that `from_record` widens to float32."""
+    return [name for name, array in record.items() if array.dtype == "bfloat16"]
+
+
+def to_bfloat16(record: ArrayRecord, names: Collection[str]) -> ArrayRecord:
+    """`record` with the arrays in `names` rounded to bfloat16. The others are shared."""
+    return ArrayRecord(
+        {
+            name: to_array(_view(array).astype(bfloat16, copy=False)) if name in names else array
+            for name, array in record.items()
+        }
+    )
+
+
+def from_torch(state_dict: Mapping[str, Any]) -> ArrayRecord:
+    """`ArrayRecord(state_dict)`, also for bfloat16 tensors."""
+    torch, record = sys.modules["torch"], ArrayRecord()
+    for name, tensor in state_dict.items():
+        tensor = tensor.detach().cpu()
+        if tensor.dtype == torch.bfloat16:
+            record[name] = to_array(tensor.view(torch.int16).numpy().view(bfloat16))
+        else:
+            record[name] = to_array(tensor.numpy())
+    return record
+
+
+def to_torch(record: ArrayRecord) -> dict[str, Any]:
+    """`record.to_torch_state_dict()`, also for bfloat16 arrays. The caller has imported torch."""
+    torch, state_dict = sys.modules["torch"], {}
+    for name, array in record.items():
+        values = _view(array).copy()
+        if values.dtype == bfloat16:
+            state_dict[name] = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+        else:
+            state_dict[name] = torch.from_numpy(values)
+    return state_dict
 
 
 def array_bytes(*records: ArrayRecord) -> int:
@@ -29,18 +91,40 @@ def array_bytes(*records: ArrayRecord) -> int:
     return sum(len(array.data) for record in records for array in record.values())
 
 
-def _view(data: bytes) -> np.ndarray:
+def _viewed_bytes(values: np.ndarray, header: bytes) -> bytes | None:
+    """The .npy bytes of `values`, if it is a view of all their data."""
+    owner: object = values
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, bytes) and owner.startswith(header)):
+        return None
+    body = np.frombuffer(owner, np.uint8)[len(header) :]
+    return owner if (body.ctypes.data, body.size) == (values.ctypes.data, values.nbytes) else None
+
+
+def _view(array: Array) -> np.ndarray:
+    data = array.data
     start = _PREAMBLE_BYTES + int.from_bytes(data[_MAGIC_BYTES:_PREAMBLE_BYTES], "little")
-    shape, fortran, dtype = _header(data[_MAGIC_BYTES:start])
+    shape, fortran, dtype = _parse_header(data[_MAGIC_BYTES:start])
+    if array.dtype == "bfloat16" and dtype == "V2":
+        dtype = np.dtype(bfloat16)
+    elif dtype.kind not in "fiub":
+        raise ValueError(f"an array holds {dtype}, not real numbers")
     return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
 
 
 @lru_cache(maxsize=1024)
-def _header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _make_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    header, descr = io.BytesIO(), np.lib.format.dtype_to_descr(dtype)
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": descr, "fortran_order": False, "shape": shape}
+    )
+    return header.getvalue()
+
+
+@lru_cache(maxsize=1024)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     try:
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(io.BytesIO(header))
+        return np.lib.format.read_array_header_1_0(io.BytesIO(header))
     except Exception as error:  # NumPy lets its tokenizer's and parser's errors through.
         raise ValueError("an array's header is damaged") from error
-    if dtype.kind not in "fiub":
-        raise ValueError(f"an array holds {dtype}, not real numbers")
-    return shape, fortran, dtype

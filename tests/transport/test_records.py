@@ -1,0 +1,61 @@
+"""Conversions between Flower's records, NumPy and PyTorch."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Array, ArrayRecord
+from ml_dtypes import bfloat16
+
+from flcommon import memory, records
+
+GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.mark.parametrize(
+    "values", [GRID, GRID.T, GRID[::2, 1], GRID[:0], np.int64(3), GRID > 4, GRID.astype(">f2")]
+)
+def test_flower_reads_our_arrays_and_we_read_flowers(values):
+    for read in records.to_array(values).numpy(), records.from_array(Array(np.asarray(values))):
+        np.testing.assert_array_equal(read, values, strict=True)
+
+
+def test_a_record_takes_one_copy_and_its_views_take_none():
+    model = {"w": np.ones(1_000_000, np.float32)}
+    tracemalloc.start()
+    record = records.to_record(model)
+    again = records.to_record(records.from_record(record))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert again["w"].data is record["w"].data and peak < 1.05 * model["w"].nbytes
+
+
+def test_a_reordered_view_is_not_taken_for_its_record():
+    view = records.from_array(Array(GRID))
+    np.testing.assert_array_equal(records.to_array(view[::-1]).numpy(), GRID[::-1])
+
+
+def test_bfloat16_is_float32_for_arithmetic_and_returns_exactly():
+    state = {"w": torch.randn(3, 4).bfloat16().T, "s": torch.tensor(1e30).bfloat16()}
+    state["count"] = torch.tensor(7)
+    record = records.from_torch(state)
+    wide = records.from_record(record)
+    np.testing.assert_array_equal(wide["w"], state["w"].float().numpy(), strict=True)
+    narrow = records.to_bfloat16(records.to_record(wide), records.bfloat16_names(record))
+    torch.testing.assert_close(records.to_torch(narrow), state, rtol=0, atol=0)
+
+
+def test_flowers_own_array_of_ml_dtypes_is_read_and_other_raw_bytes_are_not():
+    record = ArrayRecord({"w": Array(GRID.astype(bfloat16))})
+    np.testing.assert_array_equal(records.from_record(record)["w"], GRID, strict=True)
+    with pytest.raises(ValueError, match="not real numbers"):
+        records.from_array(Array(np.zeros(3, "V2")))
+
+
+def test_a_containers_limit_bounds_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_LIMITS", [tmp_path / "max"])
+    (tmp_path / "max").write_text("max\n")
+    assert memory.shortage(2_000_000) is None
+    (tmp_path / "max").write_text("1000000\n")
+    assert memory.shortage(2_000_000) == "needs 2 MB of memory, and 0 MB is free"
