@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.clientapp import ClientApp
@@ -19,6 +18,7 @@ from flclient.workloads.data import ImageSet, load
 from flclient.workloads.models import MODELS
 from flclient.workloads.splits import split
 from flclient.workloads.training import Learner, choose_device, seeded
+from flcommon import memory
 from flcommon.records import array_bytes
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
@@ -171,9 +171,8 @@ def _build(config: ModelConfig, images: ImageSet, clients: int) -> torch.nn.Modu
 
 def _check_memory(model: torch.nn.Module, setting: str, clients: int) -> None:
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
-    needed, memory = size * (MODEL_COPIES + clients), psutil.virtual_memory().total
-    if needed > memory:
+    if shortage := memory.shortage(size * (MODEL_COPIES + clients)):
         raise InputError(
-            f"{setting} gives a model of {size / 1e9:.3g} GB, so a run with {clients} clients "
-            f"needs at least {needed / 1e9:,.1f} GB of memory; this machine has {memory / 1e9:.1f}"
+            f"{setting} gives a model of {size / 1e6:,.0f} MB; "
+            f"a run with {clients} clients {shortage}"
         )

@@ -3,7 +3,6 @@ import random
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
@@ -17,7 +16,7 @@ from flclient.workloads.models.mobilenet import mobilenet_v3_large
 from flclient.workloads.models.small import cnn
 from flclient.workloads.training import Learner
 from flclient.workloads.workload import Workload
-from flcommon import flower_internals
+from flcommon import flower_internals, memory
 from hybridflow_utils.config_files import validate
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
@@ -224,13 +223,12 @@ def test_a_bad_compute_time_gets_one_message(given, message):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_width_past_the_memory_is_refused_before_it_allocates(name):
     # Hundreds of gigabytes or more: trying to allocate them would give another error.
-    with pytest.raises(InputError, match=r"model\.width: 1000000000 gives a model of .* GB"):
+    with pytest.raises(InputError, match=r"model\.width: 1000000000 gives a model of .* MB"):
         workload({"name": name, "width": 10**9})
 
 
 def test_the_limit_on_a_model_follows_the_memory_and_the_clients(monkeypatch):
-    memory = psutil.virtual_memory()._replace(total=4_000_000)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 4_000_000)
     assert workload({"width": 1000}, clients=4).model_bytes > 300_000
     with pytest.raises(InputError, match="a run with 10 clients needs"):
         workload({"width": 1000}, clients=10)
