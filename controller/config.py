@@ -45,9 +45,15 @@ class ControllerConfig(Settings):
     keys: Path | None = Field(None, description="Folder of CURVE keys, from `hybridflow keys`")
     insecure: bool = Field(False, description="Listen beyond loopback without keys or TLS")
     capacity_mbps: Capacity = Field(
-        100.0, description="Of every link between switches not listed in links"
+        100.0, description="First guess for every link between switches not listed in links"
     )
     links: tuple[LinkCapacity, ...] = Field((), description="Links of another capacity")
+    mtu: int | None = Field(
+        None,
+        ge=576,
+        le=16_000,
+        description="The hosts' MTU; routes avoid links with less. Where null, that of most links",
+    )
     poll_interval_s: float = Field(
         1.0, ge=0.05, le=60, description="Time between two polls and probes of a switch"
     )
@@ -93,6 +99,11 @@ class ControllerConfig(Settings):
     def capacity_of(self, src: int, dst: int) -> float:
         """The configured capacity, in Mbit/s, of the link from `src` to `dst`."""
         return self._listed.get((src, dst)) or self._listed.get((dst, src), self.capacity_mbps)
+
+    def states(self, src: int, dst: int) -> bool:
+        """Whether the config itself gives that link a capacity, as against the default."""
+        is_listed = (src, dst) in self._listed or (dst, src) in self._listed
+        return is_listed or "capacity_mbps" in self.model_fields_set
 
     @cached_property
     def _listed(self) -> dict[tuple[int, int], float]:

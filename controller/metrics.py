@@ -46,6 +46,13 @@ def measure(service: Service) -> Iterator[Metric]:
         for link in snapshot.links:
             gauge.add_metric([str(link.src), str(link.dst)], getattr(link, field))
         yield gauge
+    gauge = GaugeMetricFamily(
+        f"{PREFIX}link_mtu", "Largest probe that passed", labels=["src", "dst"]
+    )
+    for ends, mtu in fabric.topology.mtus().items():
+        if mtu:
+            gauge.add_metric(list(map(str, ends)), mtu)
+    yield gauge
 
 
 class Metrics(Collector):

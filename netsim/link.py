@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from controller.core.links import LinkStore
+from controller.core.links import LinkStore, Load
 from controller.core.sharing import LEAST_SHARE, Pipe
 
-BYTES_PER_MBIT = 1e6 / 8
+# Probes meet a queue throughout a poll in which a link is this full.
+QUEUED_SHARE = 0.95
 # A queue in which each TCP flow holds w packets drops (DROP_WINDOW / w) ** 2 of what arrives, up
 # to the share at which the flows time out instead. Both figures are fitted to cubic on Mininet.
 DROP_WINDOW = 1.6
@@ -41,8 +42,6 @@ class SimLink:
     training_mbit: float = 0.0  # since `read_s`
     _rate_mbps: float = 0.0
     _surplus_mbit: float = 0.0  # offered since `read_s`, beyond `_rate_mbps` all the while
-    _training_bytes: float = 0.0
-    _background_bytes: float = 0.0
 
     def pipe(self) -> Pipe:
         """The link as a transfer meets it now."""
@@ -59,18 +58,22 @@ class SimLink:
     def read_into(self, store: LinkStore, now: float) -> None:
         """Give the link store what one probe and one poll at `now` would."""
         span_s = now - self.read_s
-        offered_mbit = self._rate_mbps * span_s + self._surplus_mbit
-        room_mbit = self.capacity_mbps * span_s - self.training_mbit
-        self._background_bytes += max(min(offered_mbit, room_mbit), 0.0) * BYTES_PER_MBIT
-        self._training_bytes += self.training_mbit * BYTES_PER_MBIT
+        if span_s < 1e-6:
+            return
+        training_mbps = self.training_mbit / span_s
+        offered_mbps = self._rate_mbps + self._surplus_mbit / span_s
+        background_mbps = max(min(offered_mbps, self.capacity_mbps - training_mbps), 0.0)
+        total_mbps = training_mbps + background_mbps
         self.read_s, self.training_mbit, self._surplus_mbit = now, 0.0, 0.0
         store.record_probe(self.src, self.dst, self.latency_s)
-        store.record_counters(
-            self.src,
-            self.dst,
+        load = Load(
             now,
-            self._training_bytes + self._background_bytes,
-            self._training_bytes,
-            self._background_bytes if self.tcp else 0.0,
-            int(self._rate_mbps > 0),
+            span_s,
+            total_mbps,
+            training_mbps,
+            tcp_mbps=background_mbps if self.tcp else 0.0,
+            flows=int(self._rate_mbps > 0),
+            transfers=self.transfers,
+            is_queued=total_mbps >= QUEUED_SHARE * self.capacity_mbps,
         )
+        store.record_load(self.src, self.dst, load)

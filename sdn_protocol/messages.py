@@ -5,7 +5,7 @@ in the order that the data travels.
 """
 
 from ipaddress import IPv4Address
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,11 @@ MAX_REPLY_BYTES = 64 * 2**20
 MAX_CLIENTS = 10_000
 MAX_MODEL_BYTES = 10**12
 MAX_SECONDS = 10**7
+MIN_MBPS, MAX_MBPS = 1e-3, 1e9
+MAX_SWITCHES = 2_000
+MAX_LINKS = 100_000  # directed
+#: A switch port whose name starts so is a tunnel, and shares its site's access link with the rest.
+TUNNEL_PORT_PREFIX = "hfvx"
 
 
 def is_host_address(address: IPv4Address) -> bool:
@@ -50,7 +55,7 @@ Round = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, Field(gt=0, le=MAX_MODEL_BYTES), BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 Rate = Annotated[float, Field(ge=0)]
-Capacity = Annotated[float, Field(ge=1e-3, le=1e9)]
+Capacity = Annotated[float, Field(ge=MIN_MBPS, le=MAX_MBPS)]
 
 
 class Message(BaseModel):
@@ -123,7 +128,7 @@ class LinkState(Message):
     dst: DatapathId
     capacity_mbps: Capacity
     used_mbps: Rate = Field(0.0, description="Load, leaving out the training's own traffic")
-    tcp_mbps: Rate = Field(0.0, description="The part of used_mbps that gives way")
+    tcp_mbps: Rate = Field(0.0, description="The part of used_mbps that TCP carries")
     latency_ms: float = Field(0.0, ge=0, le=1e7)
     loss: float = Field(0.0, ge=0, le=1)
     flows: int = Field(0, ge=0, le=10**9, description="Active background flows")
@@ -141,6 +146,27 @@ class PlanInput(Snapshot, EstimateRequest):
     """A snapshot and an estimate request in one object; it serves as either."""
 
     round: Round = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_enough_links(cls, content: Any) -> Any:
+        links = content.get("links") if isinstance(content, dict) else None
+        if isinstance(links, list) and len(links) > MAX_LINKS:
+            raise ValueError(
+                f"links has {len(links):,} entries; the controller takes at most {MAX_LINKS:,}, "
+                f"among {MAX_SWITCHES:,} switches"
+            )
+        return content
+
+    @model_validator(mode="after")
+    def _has_few_enough_switches(self) -> Self:
+        ends = {end for link in self.links for end in (link.src, link.dst)}
+        if (count := len(ends.union(self.hosts.values()))) > MAX_SWITCHES:
+            raise ValueError(
+                f"links and hosts name {count:,} switches; the controller takes at most "
+                f"{MAX_SWITCHES:,}"
+            )
+        return self
 
 
 class Done(Message):

@@ -62,7 +62,7 @@ class Corrections:
         for entry in saved:
             self._by_client[entry.client, entry.direction] = entry.overall
             self._by_path[entry.client, entry.direction] = dict(entry.paths)
-        self._aggregate()
+        self.aggregate()
 
     def factor(self, client: str, direction: Direction, path: Path) -> float:
         """The path's factor, else the client's over all its paths, else all clients', else 1."""
@@ -86,11 +86,11 @@ class Corrections:
             paths[path] = updated_factor(paths.pop(path, seen), seen, self._beta)
             if len(paths) > PATHS_KEPT:
                 del paths[next(iter(paths))]
-        self._aggregate()
+        self.aggregate()
 
-    def forget(self, client: str) -> None:
+    def forget(self, client: str, directions: Iterable[Direction] = Direction) -> None:
         """Drop a client's factors."""
-        for direction in Direction:
+        for direction in directions:
             self._by_client.pop((client, direction), None)
             self._by_path.pop((client, direction), None)
 
@@ -102,7 +102,8 @@ class Corrections:
             for paths in [self._by_path[key]]
         ]
 
-    def _aggregate(self) -> None:
+    def aggregate(self) -> None:
+        """Work out again the factor of a client that has none of its own."""
         for direction in Direction:
             factors = [factor for key, factor in self._by_client.items() if key[1] is direction]
             self._by_direction[direction] = statistics.median(factors or [1.0])

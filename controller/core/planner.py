@@ -6,6 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
@@ -13,6 +14,7 @@ from pydantic import Field, ValidationError
 from controller.config import ControllerConfig
 from controller.core.correction import Corrections, Learned, estimate_s, ratio
 from controller.core.graph import Direction, Network, Path
+from controller.core.links import Link
 from controller.core.schedulers import SCHEDULERS
 from controller.core.schedulers.base import Assignment, Job, Problem, Route, Scheduler
 from controller.core.schedulers.greedy import Greedy
@@ -33,6 +35,8 @@ from sdn_protocol.messages import (
 log = logging.getLogger(__name__)
 
 PLANS_KEPT = 4
+# A link whose capacity changes by this factor voids what was learnt on the paths across it.
+CAPACITY_CHANGE = 1.5
 SHORTEST_ESTIMATE_S = 1e-6
 
 
@@ -43,7 +47,7 @@ class _Plan(Settings):
     address: str
     nbytes: tuple[Size, Size]
     assignment: Assignment
-    intact: bool = Field(True, description="False once a link failed under it")
+    intact: bool = Field(True, description="False once a link under it failed or changed capacity")
 
     @property
     def paths(self) -> Paths:
@@ -67,7 +71,7 @@ class _State(Settings):
 class Planner:
     """Keeps each client's last few plans, so that a late measurement finds the one it is about.
 
-    `estimate` only reads that state, so it may run in a worker thread beside the other methods.
+    Its methods may run in any thread, one at a time.
     """
 
     def __init__(self, config: ControllerConfig) -> None:
@@ -80,9 +84,11 @@ class Planner:
         self._corrections = Corrections(config.beta)
         self._plans: dict[str, list[_Plan]] = {}
         self._proposed: dict[str, _Plan] = {}
+        self._capacities_mbps: dict[Link, float] = {}
 
     def estimate(self, snapshot: Snapshot, request: EstimateRequest) -> EstimateReply:
         """Choose paths and predict times. They count once the reply is given to `commit`."""
+        self._note_capacities(snapshot)
         hosts = snapshot.hosts
         plans: dict[str, _Plan] = {}
         proposed: dict[str, _Plan] = {}
@@ -176,6 +182,24 @@ class Planner:
             client: [plan if same else plan.model_copy(update={"intact": False}) for plan in plans]
             for client, plans in saved.plans.items()
         }
+
+    def _note_capacities(self, snapshot: Snapshot) -> None:
+        """Drop the factors that made up for a wrong capacity, or the error would count twice."""
+        before = self._capacities_mbps
+        self._capacities_mbps = {(x.src, x.dst): x.capacity_mbps for x in snapshot.links}
+        changed = {
+            link
+            for link, mbps in self._capacities_mbps.items()
+            if not 1 / CAPACITY_CHANGE < mbps / before.get(link, mbps) < CAPACITY_CHANGE
+        }
+        for client, plans in self._plans.items() if changed else ():
+            for i, plan in enumerate(plans):
+                for direction, route in plan.routes():
+                    if not changed.isdisjoint(pairwise(route.path)):
+                        plans[i] = plan.model_copy(update={"intact": False})
+                        self._corrections.forget(client, [direction])
+        if changed:
+            self._corrections.aggregate()
 
     def _in_flight(self, network: Network, switches: Mapping[str, int]) -> dict[str, _Plan]:
         """These clients' latest plans, where their paths still hold."""

@@ -4,10 +4,11 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from controller.config import ControllerConfig
-from controller.core.links import LinkStore
+from controller.core.links import Link, LinkStore
 from controller.openflow import forwarding, messages, packets, rules
 from controller.openflow.forwarding import Pair, Path
 from controller.openflow.hosts import Hosts
@@ -17,11 +18,10 @@ from controller.openflow.outages import Attendance
 from controller.openflow.packet_in import Relay
 from controller.openflow.switch import Outbox, Switch
 from controller.openflow.topology import End, Topology
-from sdn_protocol.messages import Snapshot
+from sdn_protocol.messages import MAX_SWITCHES, TUNNEL_PORT_PREFIX, Snapshot
 
 log = logging.getLogger(__name__)
 
-MAX_SWITCHES = 2_000
 RETRY_S = 5.0
 _GOLDEN = (math.sqrt(5) - 1) / 2  # spreads any number of polls evenly over the interval
 
@@ -45,12 +45,15 @@ class Fabric:
         self._store = LinkStore(config)
         self.attendance = Attendance(config.poll_interval_s)
         self.hosts = Hosts(self._emit)
-        self.topology = Topology(self._store, self._emit, self.hosts.has_address, self._control_s)
+        self.topology = Topology(
+            self._store, self._emit, self.hosts.has_address, self._control_s, config.mtu
+        )
         self.relay = Relay(self.switches, self.topology, self.hosts, config.packet_in_per_s)
         self._outbox: Outbox = defaultdict(list)
         self._joining: dict[int, tuple[Switch, dict[int, Any]]] = {}
         self._monitors: dict[int, Monitor] = {}
         self._spare: dict[Pair, Path] = {}  # during a change: first the new paths, then the old
+        self._transfers: Counter[Link] = Counter()  # how many of the routes cross each link
         self._applied = self.version
         self._resend_s = math.inf
 
@@ -66,10 +69,12 @@ class Fabric:
         return batches
 
     def snapshot(self) -> Snapshot:
-        """The links, and the hosts on connected switches."""
+        """The usable links, and the hosts on connected switches."""
         places = {ip: self.hosts.places[mac] for ip, mac in self.hosts.macs.items()}
         hosts = {ip: end[0] for ip, end in places.items() if self.topology.is_up(end)}
-        return Snapshot(links=self._store.links(), hosts=hosts)
+        avoided = self.topology.avoided()
+        links = [link for link in self._store.links() if (link.src, link.dst) not in avoided]
+        return Snapshot(links=links, hosts=hosts)
 
     def connect(self, dpid: int, ports: Iterable[Any]) -> None:
         """Take a new connection, and start by reading the rules that the switch has."""
@@ -172,6 +177,8 @@ class Fabric:
         return {dpid for dpid, rule in hops if not self.switches[dpid].holds("paths", rule)}
 
     def _put_paths(self) -> None:
+        self._transfers.clear()
+        self._transfers.update(link for path in self.routes.values() for link in pairwise(path))
         used, spare = self._rules_of(self.routes), self._rules_of(self._spare, skip=1)
         for dpid, switch in self.switches.items():
             switch.put("paths", _overlay(used.get(dpid, []), spare.get(dpid, [])))
@@ -207,6 +214,8 @@ class Fabric:
                 del self._joining[dpid]
                 switch.leftovers = {entry.cookie for entry in entries}
                 self._join(switch, ports.values(), now)
+            case parser.OFPErrorMsg():
+                self._name_lack(dpid, "flow statistics", message)
 
     def _join(self, switch: Switch, ports: Iterable[Any], now: float) -> None:
         dpid = switch.dpid
@@ -219,10 +228,17 @@ class Fabric:
         self.switches[dpid] = switch
         phase = 1 - (self.counts["switch_connections"] * _GOLDEN) % 1
         self.counts["switch_connections"] += 1
-        first_poll_s = now + phase * self._config.poll_interval_s
+        interval_s = self._config.poll_interval_s
         self._monitors[dpid] = Monitor(
-            switch, self.topology, self._store, self._config, first_poll_s
+            switch,
+            self.topology,
+            self._store,
+            self._transfers,
+            interval_s,
+            now + phase * interval_s,
         )
+        if not has_our_rules:
+            switch.try_features(rules.TRIALS)
         switch.put("fixed", rules.FIXED)
         switch.ping(now)
         for port in ports:
@@ -231,12 +247,12 @@ class Fabric:
         self._resend_s = now
 
     def _set_port(self, dpid: int, port: Any, exists: bool, now: float) -> None:
-        if port.port_no > ofp.OFPP_MAX:
+        if port.port_no > ofp.OFPP_MAX and port.port_no != ofp.OFPP_LOCAL:
             return
         end = dpid, port.port_no
         if exists and not (port.state & ofp.OFPPS_LINK_DOWN or port.config & ofp.OFPPC_PORT_DOWN):
             self.relay.switch_macs[end] = port.hw_addr
-            self.topology.port_up(end, now)
+            self.topology.port_up(end, port.name.startswith(TUNNEL_PORT_PREFIX.encode()), now)
         else:
             self.relay.switch_macs.pop(end, None)
             self.topology.port_down(end)
@@ -246,9 +262,6 @@ class Fabric:
         end, data = (dpid, message.match.get("in_port")), bytes(message.data)
         self.counts["packet_ins"] += 1
         if not self.topology.is_up(end):
-            return
-        if message.table_id == rules.PATHS:
-            self._monitors[dpid].take_sample(end[1], data)
             return
         token = packets.probe_token(data)
         if token and self.topology.receive(token, end, now):
@@ -262,9 +275,15 @@ class Fabric:
 
     def _error(self, switch: Switch, error: Any, now: float) -> None:
         self.counts["switch_errors"] += 1
-        if switch.refused(error.xid):
+        if feature := switch.failed_trial(error.xid):
+            self._name_lack(switch.dpid, feature, error)
+        elif switch.refused(error.xid):
             log.warning("switch %d refused a rule: %s", switch.dpid, messages.error_name(error))
             self._resend_s = min(self._resend_s, now + RETRY_S)
+
+    def _name_lack(self, dpid: int, feature: str, error: Any) -> None:
+        message = "switch %d lacks %s: it answered %s. Only Open vSwitch is tested"
+        log.error(message, dpid, feature, messages.error_name(error))
 
 
 def _differing(routes: Mapping[Pair, Path], others: Mapping[Pair, Path]) -> dict[Pair, Path]:

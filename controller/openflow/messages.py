@@ -5,7 +5,8 @@ only the transaction id is filled in for each use.
 """
 
 import hashlib
-from dataclasses import dataclass
+import struct
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -16,7 +17,32 @@ parser = load("ofproto.ofproto_v1_3_parser")
 PROTOCOL = load("ofproto.ofproto_protocol").ProtocolDesc(ofp.OFP_VERSION)
 
 ALL_ONES = 2**64 - 1
+NXAST_LEARN2 = 45
+LEARN_HEAD_BYTES = 22  # of the body of NXAST_LEARN, before its fields
 _SIGNATURE = b"HF"
+
+
+@dataclass(frozen=True)
+class Learn:
+    """Open vSwitch's `learn` action: the switch adds an entry for each flow, `limit` at most.
+
+    The entry is `template` and the packet's own `fields`, which are (name, bits) pairs.
+    """
+
+    template: "Rule"
+    fields: tuple[tuple[str, int], ...]
+    limit: int
+
+    def action(self) -> Any:
+        """The action. The library knows only the older one with no limit, which this extends."""
+        rule, bits = self.template, {"in_port": 32, "metadata": 64, "eth_type": 16, "ip_proto": 8}
+        specs = [parser.NXFlowSpecMatch(value, (key, 0), bits[key]) for key, value in rule.match]
+        specs += [parser.NXFlowSpecMatch((key, 0), (key, 0), n) for key, n in self.fields]
+        body = parser.NXActionLearn(
+            rule.table, specs, 0, rule.hard_timeout_s, rule.priority, rule.cookie
+        ).serialize_body()
+        body[LEARN_HEAD_BYTES:LEARN_HEAD_BYTES] = struct.pack("!I4x", self.limit)
+        return parser.NXActionUnknown(NXAST_LEARN2, body)
 
 
 @dataclass(frozen=True)
@@ -31,6 +57,7 @@ class Rule:
     mark: int | None = None
     idle_timeout_s: int = 0
     hard_timeout_s: int = 0
+    learn: Learn | None = field(default=None, repr=False)  # the cookie does not depend on it
 
     @property
     def slot(self) -> tuple[object, ...]:
@@ -47,9 +74,8 @@ class Rule:
     def message(self) -> bytes:
         """The message that adds this rule."""
         instructions = []
-        if self.outputs:
-            apply = parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, _actions(self.outputs))
-            instructions.append(apply)
+        if actions := _actions(self.outputs) + ([self.learn.action()] if self.learn else []):
+            instructions.append(parser.OFPInstructionActions(ofp.OFPIT_APPLY_ACTIONS, actions))
         if self.mark is not None:
             instructions.append(parser.OFPInstructionWriteMetadata(self.mark, ALL_ONES))
         if self.goto is not None:

@@ -1,25 +1,24 @@
 """Polls one switch, and feeds the load of its incoming links to the link store."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
-from controller.config import ControllerConfig
-from controller.core.links import LinkStore
-from controller.openflow import messages, packets, rules
-from controller.openflow.counters import HEADER_BYTES, LinkMeter
+from controller.core.links import Link, LinkStore
+from controller.openflow import messages, rules
+from controller.openflow.counters import LinkMeter
 from controller.openflow.switch import Switch
 from controller.openflow.topology import Topology
 
-POLL_PATIENCE_S = 5.0
-SAMPLE_PACKETS = 16
-MAX_FLOWS_PER_LINK = 32
+POLL_TIMEOUT_S = 5.0
+QUEUE_PROBES_A_POLL = 5
 
 
 class Monitor:
     """A switch is not polled while its last poll is open, unless that is long overdue.
 
-    Where a link carries background that no per-flow entry accounts for, a few of its packets are
-    sampled to make such entries. A steady network therefore costs no packet-ins but the probes.
+    Where a link carries background that no per-flow entry accounts for, the switch is asked to
+    note the headers that pass. The next poll reads them, and each flow gets an entry.
+    `transfers` counts the training paths on each link.
     """
 
     def __init__(
@@ -27,38 +26,44 @@ class Monitor:
         switch: Switch,
         topology: Topology,
         store: LinkStore,
-        config: ControllerConfig,
+        transfers: Counter[Link],
+        interval_s: float,
         first_poll_s: float,
     ) -> None:
-        self._switch, self._topology, self._store, self._config = switch, topology, store, config
-        self._due_s = first_poll_s
+        self._switch, self._topology, self._store = switch, topology, store
+        self._transfers, self._interval_s = transfers, interval_s
+        self._due_s = self._queue_probe_s = first_poll_s
         self._open_since_s: float | None = None
-        self._port_bytes: tuple[float, dict[int, int]] | None = None
+        self._ports: tuple[float, dict[int, Any]] | None = None
         self._entries: list[Any] | None = None
         self._meters: dict[int, LinkMeter] = {}
         self._sampled_port = 0
-        self._samples_left = 0
-        self._listed: set[int] = set()
 
     def tick(self, now: float) -> None:
         """Poll and probe, if it is time."""
+        if now < min(self._due_s, self._queue_probe_s):
+            return
+        self._queue_probe_s = now + self._interval_s / QUEUE_PROBES_A_POLL
         if now < self._due_s:
+            for end in self._topology.queued_ports(self._switch.dpid):
+                if not self._switch.is_pinged:
+                    self._switch.ping(now)
+                self._topology.probe_queue(end, now)
             return
-        interval_s = self._config.poll_interval_s
-        self._due_s += interval_s * (1 + (now - self._due_s) // interval_s)
-        if self._open_since_s is not None and now - self._open_since_s < POLL_PATIENCE_S:
+        self._due_s += self._interval_s * (1 + (now - self._due_s) // self._interval_s)
+        if self._open_since_s is not None and now - self._open_since_s < POLL_TIMEOUT_S:
             return
-        self._open_since_s, self._port_bytes, self._entries = now, None, None
+        self._open_since_s, self._ports, self._entries = now, None, None
         self._switch.abandon_requests()
         self._switch.ping(now)
         self._topology.probe_switch(self._switch.dpid, now)
         self._switch.ask(messages.PORT_STATS)
         self._switch.ask(messages.flow_stats(rules.COUNT))
+        self._topology.probe_mtus(self._switch.dpid, now)  # last, as they are slow to send
 
     def take_ports(self, ports: list[Any], now: float) -> None:
         """Take the whole reply to the port stats request."""
-        known = (port for port in ports if port.rx_bytes != messages.ALL_ONES)  # "not available"
-        self._port_bytes = now, {port.port_no: port.rx_bytes for port in known}
+        self._ports = now, {port.port_no: port for port in ports}
         self._finish()
 
     def take_entries(self, entries: list[Any]) -> None:
@@ -66,60 +71,54 @@ class Monitor:
         self._entries = entries
         self._finish()
 
-    def take_sample(self, port: int, data: bytes) -> None:
-        """Give a sampled packet's flow an entry of its own."""
-        if port != self._sampled_port or not self._samples_left:
-            return
-        self._samples_left -= 1
-        if not self._samples_left:
-            self._switch.send(messages.delete(rules.sample(port).cookie))
-        frame = packets.read(data) if len(data) > HEADER_BYTES else None
-        if frame and frame.src_ip and frame.dst_ip:
-            rule = rules.one_flow(port, frame)
-            if rule.cookie not in self._listed:
-                self._listed.add(rule.cookie)
-                self._switch.send(rule.message)
-
     def _finish(self) -> None:
-        if self._port_bytes is None or self._entries is None:
+        if self._ports is None or self._entries is None:
             return
         self._open_since_s = None
-        now, port_bytes = self._port_bytes
-        by_port = defaultdict(list)
+        now, ports = self._ports
+        counters: dict[int, list[Any]] = defaultdict(list)
+        samples: dict[int, list[Any]] = defaultdict(list)
         for entry in self._entries:
-            by_port[entry.match.get("in_port")].append(entry)
+            kind = samples if entry.priority == rules.SAMPLED else counters
+            kind[entry.match.get("in_port")].append(entry)
         meters, unlisted = {}, []
         for port in self._topology.trunks(self._switch.dpid):
             end = self._switch.dpid, port
-            if (link := self._topology.link_into(end)) is None:
+            if (link := self._topology.link_into(end)) is None or port not in ports:
                 continue
-            meters[port] = self._meters.get(port) or LinkMeter(self._config.capacity_of(*link))
-            if port not in port_bytes:
-                continue
-            if (sample := meters[port].update(now, port_bytes[port], by_port[port])) is None:
-                continue
-            self._store.record_counters(
-                *link,
+            meter = meters[port] = self._meters.get(port) or LinkMeter(self._interval_s)
+            if load := meter.update(
                 now,
-                sample.total_bytes,
-                sample.training_bytes,
-                sample.tcp_bytes,
-                sample.flows,
-            )
-            if sample.carried_packets:
+                ports[port],
+                counters[port],
+                self._store.capacity_mbps(*link),
+                self._transfers[link],
+                self._topology.queue_into(end).end_interval(),
+            ):
+                self._store.record_load(*link, load)
+            if meter.carried_packets:
                 self._topology.saw_traffic(end, now)
-            if sample.has_unlisted_flow and sample.listed_flows < MAX_FLOWS_PER_LINK:
+            if samples[port]:
+                self._list_flows(port, samples[port], counters[port])
+            elif meter.has_unlisted_flow and _room(counters[port]):
                 unlisted.append(port)
         self._meters = meters
-        if unlisted:
-            self._listed = {entry.cookie for entry in self._entries}
-            self._sample_next(unlisted)
+        if unlisted and rules.SAMPLING not in self._switch.lacks:
+            # One port a poll, taking them in turn.
+            self._sampled_port = min(unlisted, key=lambda n: (n <= self._sampled_port, n))
+            for rule in rules.sample(self._sampled_port):
+                self._switch.send(rule.message)
 
-    def _sample_next(self, ports: list[int]) -> None:
-        """Sample one port a poll, taking them in turn."""
-        if self._samples_left:
-            self._switch.send(messages.delete(rules.sample(self._sampled_port).cookie))
-            self._switch.send(messages.BARRIER)
-        self._sampled_port = min(ports, key=lambda port: (port <= self._sampled_port, port))
-        self._samples_left = SAMPLE_PACKETS
-        self._switch.send(rules.sample(self._sampled_port).message)
+    def _list_flows(self, port: int, samples: list[Any], counters: list[Any]) -> None:
+        """Give each sampled flow an entry of its own."""
+        listed = {entry.cookie for entry in counters}
+        wanted = (rules.one_flow(port, sample.match) for sample in samples)
+        for rule in [rule for rule in wanted if rule.cookie not in listed][: _room(counters)]:
+            self._switch.send(rule.message)
+        for cookie in {sample.cookie for sample in samples}:
+            self._switch.send(messages.delete(cookie))
+
+
+def _room(counters: list[Any]) -> int:
+    listed = sum(entry.priority == rules.ONE_FLOW for entry in counters)
+    return max(rules.MAX_FLOWS_PER_LINK - listed, 0)

@@ -73,10 +73,11 @@ class Relay:
             self._flood([packets.who_has(ip) for ip in batch], None)
 
     def _admit(self, frame: packets.Frame, end: End, now: float) -> bool:
-        if self._hosts.places.get(frame.src) != end and (
-            not self._topology.is_edge(end) or frame.src in self.switch_macs.values()
-        ):
-            return False
+        if self._hosts.places.get(frame.src) != end:
+            # Only behind a bridge's own port does a host have the MAC address of a switch's port.
+            is_switch = end[1] != messages.ofp.OFPP_LOCAL and frame.src in self.switch_macs.values()
+            if is_switch or not self._topology.is_edge(end):
+                return False
         return self._hosts.hear(frame.src, frame.src_ip, end, now)
 
     def _flood(self, frames: list[bytes], source: End | None) -> None:

@@ -32,8 +32,6 @@ class Frame:
     dst: str
     src_ip: str | None = None
     dst_ip: str | None = None
-    protocol: int | None = None
-    ports: tuple[int, int] | None = None
 
 
 def _frame(dst: str, kind: int, payload: bytes) -> bytes:
@@ -44,9 +42,9 @@ def _frame(dst: str, kind: int, payload: bytes) -> bytes:
 _PROBE_HEAD = _frame(_NEAREST_BRIDGE, PROBE, b"")[:14]
 
 
-def probe(token: bytes) -> bytes:
-    """A probe. It carries a random token and nothing else."""
-    return (_PROBE_HEAD + token).ljust(60, b"\0")
+def probe(token: bytes, mtu: int = 0) -> bytes:
+    """A probe, padded to fill `mtu`. It carries a random token and nothing else."""
+    return _PROBE_HEAD + token.ljust(max(mtu, 46), b"\0")
 
 
 def probe_token(data: bytes) -> bytes | None:
@@ -87,11 +85,8 @@ def _read(data: bytes) -> Frame:
         return Frame(link.src, link.dst, _host(_arp.arp.parser(rest)[0].src_ip))
     if kind != IPV4:
         return Frame(link.src, link.dst)
-    header, _, rest = _ipv4.parser(rest)
-    # Only the ports are needed, so the options that a sender controls are never parsed.
-    has_ports = header.proto in (TCP, UDP) and not header.offset
-    ports = struct.unpack_from("!HH", rest) if has_ports else None
-    return Frame(link.src, link.dst, _host(header.src), header.dst, header.proto, ports)
+    header = _ipv4.parser(rest)[0]
+    return Frame(link.src, link.dst, _host(header.src), header.dst)
 
 
 def _host(ip: str) -> str | None:

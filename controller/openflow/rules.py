@@ -5,20 +5,24 @@ along their chosen paths. COUNT counts what arrives over each link, by kind. FOR
 other traffic. PUNT hands to the controller what nothing else could place.
 """
 
-from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
-from controller.openflow.messages import Rule, ofp
-from controller.openflow.packets import ARP, IPV4, PROBE, TCP, Frame
+from controller.openflow.messages import Learn, Rule, ofp
+from controller.openflow.packets import ARP, IPV4, PROBE, TCP, UDP
 
 ADMIT, PATHS, COUNT, FORWARD, PUNT = range(5)
 # Priorities in COUNT, which also tell its entries apart in a stats reply.
-ANY_BYTES, TCP_BYTES, ONE_FLOW, TRAINING_ELSEWHERE, TRAINING_BYTES = range(1, 6)
+ANY_BYTES, TCP_BYTES, ONE_FLOW, TRAINING_ELSEWHERE, TRAINING_BYTES, SAMPLED = range(1, 7)
 MUTE_S = 2
 FLOW_IDLE_S = 10
+SAMPLE_LIFE_S = 120  # longer than any poll interval; the poll that reads a sample deletes it
+MAX_FLOWS_PER_LINK = 64
 
 _CONTROLLER = (ofp.OFPP_CONTROLLER,)
 _TRAINING = ("metadata", 1)
+_NO_PACKET = ("metadata", 2)
+_FLOW_FIELDS = ("ipv4_src", "ipv4_dst", "ip_proto", "tcp_src", "tcp_dst", "udp_src", "udp_dst")
 _GROUP = ("eth_dst", ("01:00:00:00:00:00", "01:00:00:00:00:00"))
 _IP = ("eth_type", IPV4)
 
@@ -78,28 +82,50 @@ def hop(src_ip: str, dst_ip: str, in_port: int, out_port: int) -> Rule:
 
 
 @lru_cache(maxsize=2**10)
-def sample(port: int) -> Rule:
-    """Copy a link's background packets to the controller, for a second at most."""
-    return Rule(PATHS, 1, (("in_port", port), _IP), _CONTROLLER, goto=COUNT, hard_timeout_s=1)
+def sample(port: int) -> tuple[Rule, ...]:
+    """For one second, have the switch note the headers of a link's flows as entries of COUNT.
+
+    No packet matches those entries, and none goes to the controller. A packet-in would carry
+    the payload too, since Open vSwitch ignores an output action's `max_len`.
+    """
+
+    def learning(protocol: int, name: str) -> Rule:
+        match = (("in_port", port), _IP, ("ip_proto", protocol))
+        noted = Rule(COUNT, SAMPLED, (*match, _NO_PACKET), hard_timeout_s=SAMPLE_LIFE_S)
+        fields = ("ipv4_src", 32), ("ipv4_dst", 32), (f"{name}_src", 16), (f"{name}_dst", 16)
+        learn = Learn(noted, fields, MAX_FLOWS_PER_LINK)
+        return Rule(PATHS, 1, match, goto=COUNT, hard_timeout_s=1, learn=learn)
+
+    return learning(TCP, "tcp"), learning(UDP, "udp")
 
 
-def one_flow(port: int, frame: Frame) -> Rule:
-    """Count the flow that `frame` belongs to, until it falls idle."""
-    match = (
-        ("in_port", port),
-        _IP,
-        ("ipv4_src", frame.src_ip),
-        ("ipv4_dst", frame.dst_ip),
-        ("ip_proto", frame.protocol),
-        *_port_fields("tcp" if frame.protocol == TCP else "udp", frame.ports or ()),
-    )
+def one_flow(port: int, sampled: Any) -> Rule:
+    """Count the flow of a sampled entry's match, until it falls idle."""
+    fields = ((key, sampled[key]) for key in _FLOW_FIELDS if key in sampled)
+    match = (("in_port", port), _IP, *fields)
     return Rule(COUNT, ONE_FLOW, match, goto=FORWARD, idle_timeout_s=FLOW_IDLE_S)
-
-
-def _port_fields(protocol: str, ports: Iterable[int]) -> Iterator[tuple[str, int]]:
-    return zip((f"{protocol}_src", f"{protocol}_dst"), ports, strict=False)
 
 
 def mute(port: int) -> Rule:
     """Stop a port's packets from reaching the controller for a while. They are still forwarded."""
     return Rule(PUNT, 1, (("in_port", port),), hard_timeout_s=MUTE_S)
+
+
+_UNUSED_PORT = 0xFEFF  # the highest that Open vSwitch gives out
+
+
+def _trial(table: int, *match: tuple[str, Any], **instructions: Any) -> Rule:
+    return Rule(table, 99, (("in_port", _UNUSED_PORT), *match), hard_timeout_s=1, **instructions)
+
+
+SAMPLING = "Open vSwitch's learn action, which tells background flows apart"
+#: A rule for each feature that the tables use. A new switch is tried with them.
+TRIALS = {
+    "five flow tables": _trial(PUNT),
+    "the goto-table instruction": _trial(ADMIT, goto=PATHS),
+    "writing all 64 bits of metadata": _trial(PATHS, mark=1),
+    "matching on metadata": _trial(COUNT, _TRAINING),
+    "matching on IPv4 addresses": _trial(PATHS, _IP, ("ipv4_src", "192.0.2.1")),
+    "matching on a masked MAC address": _trial(FORWARD, _GROUP),
+    SAMPLING: sample(_UNUSED_PORT)[0],
+}

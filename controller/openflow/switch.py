@@ -1,7 +1,7 @@
 """One connected switch: what has been sent to it, and what it has confirmed."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controller.openflow import messages
@@ -22,6 +22,8 @@ class Switch:
     def __init__(self, dpid: int, outbox: Outbox) -> None:
         self.dpid = dpid
         self.leftovers: set[int] = set()
+        self.lacks: set[str] = set()  # the features whose trial it refused
+        self._trials: dict[int, str] = {}  # by xid
         self._outbox = outbox
         self._xid = 0
         self._groups: defaultdict[str, dict[int, Rule]] = defaultdict(dict)
@@ -80,6 +82,19 @@ class Switch:
                 if not _no_later(sent, xid)
             }
 
+    def try_features(self, trials: Mapping[str, Rule]) -> None:
+        """Add and delete a rule for each feature, to see which ones the switch refuses."""
+        self._trials = {self.send(rule.message): feature for feature, rule in trials.items()}
+        self.send(messages.BARRIER)
+        for rule in trials.values():
+            self.send(messages.delete(rule.cookie))
+
+    def failed_trial(self, xid: int) -> str | None:
+        """Note an error reply, and name the feature if it is about a trial."""
+        if feature := self._trials.pop(xid, None):
+            self.lacks.add(feature)
+        return feature
+
     def refused(self, xid: int) -> bool:
         """Note an error reply, and say whether it cost a wanted rule."""
         cookie = next((cookie for cookie, sent in self._unconfirmed.items() if sent == xid), None)
@@ -120,6 +135,11 @@ class Switch:
     def ping(self, now: float) -> None:
         """Start timing the control channel."""
         self._echo = self.send(messages.ECHO), now
+
+    @property
+    def is_pinged(self) -> bool:
+        """Whether an echo request awaits its reply."""
+        return self._echo is not None
 
     def pong(self, xid: int, now: float) -> None:
         """Finish timing the control channel."""

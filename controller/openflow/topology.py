@@ -3,13 +3,15 @@
 import logging
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import networkx as nx
 
-from controller.core.links import LinkStore
-from controller.openflow import packets
+from controller.core.links import Link, LinkStore
+from controller.openflow import mtu, packets
+from controller.openflow.queueing import PROBES_A_SAMPLE, QueueDetector, low_delay_s
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,6 @@ NEW_PORT_S = 10.0
 PROBE_LIFE_S = 3.0
 MAX_MISSES = 3
 MIN_SILENCE_S = 1.0
-PROBES_A_SAMPLE = 8
 
 End = tuple[int, int]  # datapath id, port number
 
@@ -27,16 +28,21 @@ End = tuple[int, int]  # datapath id, port number
 class _Probe:
     source: End
     sent_s: float
-    is_answer: bool
     on_link: bool
+    is_answer: bool = False
+    is_extra: bool = False  # it watches a queue between polls, and gives no latency or loss
+    mtu: int = 0  # its size, if it is padded to test the MTU
 
 
 @dataclass
 class _Port:
     up_s: float
     heard_s: float
+    is_tunnel: bool
+    mtu_search: mtu.MtuSearch  # this and `queue` are about the link that arrives here
+    queue: QueueDetector = field(default_factory=QueueDetector)
     peer: End | None = None
-    suitor: End | None = None  # a port whose probe arrived here, with none gone back yet
+    candidate: End | None = None  # a port whose probe arrived here, with none gone back yet
     misses: int = 0
     arrivals_s: deque[float] = field(default_factory=lambda: deque(maxlen=PROBES_A_SAMPLE))
     is_trunk: bool = False  # stays set while a link is silent, so that nothing is flooded into it
@@ -56,19 +62,23 @@ class Topology:
         emit: Callable[[End, bytes], None],
         has_host: Callable[[End], bool],
         control_s: Callable[[int, int, float], float],
+        hosts_mtu: int | None,
     ) -> None:
         self.version = 0
         self.links: dict[tuple[int, int], int] = {}  # (src, dst): port of src
-        self._store, self._emit = store, emit
+        self._store, self._emit, self._hosts_mtu = store, emit, hosts_mtu
+        self._avoided: tuple[int, set[Link]] = self.version, set()
+        self._mtu_warnings: set[str] = set()
         self._has_host, self._control_s = has_host, control_s
         self._switches: dict[int, dict[int, _Port]] = {}
         self._probes: dict[bytes, _Probe] = {}
         self._unsettled: dict[End, _Port] = {}
 
-    def port_up(self, end: End, now: float) -> None:
+    def port_up(self, end: End, is_tunnel: bool, now: float) -> None:
         """Add a port and probe it."""
         if self._port(end) is None:
-            port = self._unsettled[end] = _Port(up_s=now, heard_s=now)
+            port = _Port(now, now, is_tunnel, mtu.MtuSearch(self._hosts_mtu))
+            self._unsettled[end] = port
             self._switches.setdefault(end[0], {})[end[1]] = port
             self._probe(end, now)
 
@@ -116,7 +126,24 @@ class Topology:
 
     def graph(self) -> nx.Graph:
         """The links in use, in an order that does not depend on that of their discovery."""
-        return nx.Graph(sorted(self.links))
+        return nx.Graph(sorted(self.links.keys() - self.avoided()))
+
+    def mtus(self) -> dict[Link, int | None]:
+        """Each link's MTU, as far as it is known."""
+        return {(a, b): self._switches[b][self.links[b, a]].mtu_search.mtu for a, b in self.links}
+
+    def avoided(self) -> set[Link]:
+        """The links that no route takes, since their MTU is too small and there is another way."""
+        if self._avoided[0] != self.version:
+            mtus = self.mtus()
+            needed = self._hosts_mtu or mtu.needed_mtu(mtus)
+            self._avoided = self.version, mtu.avoidable(mtus, needed)
+            self._warn_of_mtus(mtus, needed)
+        return self._avoided[1]
+
+    def queue_into(self, end: End) -> QueueDetector:
+        """The queue of the link that arrives at a port."""
+        return self._switches[end[0]][end[1]].queue
 
     def probe_switch(self, dpid: int, now: float) -> None:
         """Probe each port that has no host, and give up links that have stayed silent."""
@@ -127,6 +154,27 @@ class Topology:
                     self._cut((dpid, number), f"{MAX_MISSES} probes in a row were lost")
             if not self._has_host((dpid, number)):
                 self._probe((dpid, number), now)
+
+    def queued_ports(self, dpid: int) -> list[End]:
+        """A switch's ports whose outgoing link has a queue, though it seems to have room."""
+        return [
+            end
+            for end, link, far in self._leaving(dpid)
+            if far.queue.is_queued and self._store.has_room(*link)
+        ]
+
+    def probe_queue(self, end: End, now: float) -> None:
+        """Probe between two polls, to see whether a queue stands all the time."""
+        self._probe(end, now, is_extra=True)
+
+    def probe_mtus(self, dpid: int, now: float) -> None:
+        """Send the padded probes that are due. A full queue would drop the large ones first."""
+        for end, _, far in self._leaving(dpid):
+            if not far.queue.is_queued:
+                before = far.mtu_search.mtu
+                for size in far.mtu_search.next_sizes():
+                    self._probe(end, now, mtu=size)
+                self.version += far.mtu_search.mtu != before
 
     def saw_traffic(self, end: End, now: float) -> None:
         """Note that a link delivers packets, so that a full queue is not taken for a failure."""
@@ -145,17 +193,14 @@ class Topology:
             # Only a port that has just appeared can show that our hosts were behind a switch.
             if here.peer or there.peer or (self._has_host(end) and not _is_new(probe, there, now)):
                 return False
-            here.suitor, here.heard_s = probe.source, now
-            if there.suitor == end and now - there.heard_s <= PROBE_LIFE_S:
+            here.candidate, here.heard_s = probe.source, now
+            if there.candidate == end and now - there.heard_s <= PROBE_LIFE_S:
                 self._join(probe.source, end)
             elif not probe.is_answer:
                 self._probe(end, now, is_answer=True)
         self.saw_traffic(end, now)
         if link := self.link_into(end):
-            here.arrivals_s.append(max(0.0, now - probe.sent_s - self._control_s(*link, now)))
-            # Stalls and passing bursts add time to many probes; a late echo takes it from a few.
-            if (count := len(here.arrivals_s)) > 1:
-                self._store.record_probe(*link, sorted(here.arrivals_s)[min(count - 2, 1)])
+            self._measure(probe, link, here, now)
         return True
 
     def tick(self, now: float) -> None:
@@ -165,8 +210,11 @@ class Topology:
             if now - probe.sent_s <= PROBE_LIFE_S:
                 break
             del self._probes[token]
-            if probe.on_link and (reverse := self.link_into(probe.source)):
-                self._store.record_probe(reverse[1], reverse[0], None)
+            if probe.on_link and not probe.mtu and (reverse := self.link_into(probe.source)):
+                far, near = reverse
+                self.queue_into((far, self.links[reverse])).add(None, now)
+                if not probe.is_extra:
+                    self._store.record_probe(near, far, None)
         for end, port in list(self._unsettled.items()):
             if now - port.up_s >= SETTLE_S:
                 del self._unsettled[end]
@@ -178,15 +226,50 @@ class Topology:
     def _port(self, end: End) -> _Port | None:
         return self._switches.get(end[0], {}).get(end[1])
 
-    def _probe(self, end: End, now: float, is_answer: bool = False) -> None:
+    def _leaving(self, dpid: int) -> Iterator[tuple[End, Link, _Port]]:
+        """Each link in use that leaves a switch, between its near and its far port."""
+        for number, port in self._switches.get(dpid, {}).items():
+            if port.peer and (link := self.link_into(port.peer)):
+                yield (dpid, number), link, self._switches[port.peer[0]][port.peer[1]]
+
+    def _probe(self, end: End, now: float, **kind: Any) -> None:
         token = secrets.token_bytes(packets.TOKEN_BYTES)
-        self._probes[token] = _Probe(end, now, is_answer, self.link_into(end) is not None)
-        self._emit(end, packets.probe(token))
+        probe = self._probes[token] = _Probe(end, now, self.link_into(end) is not None, **kind)
+        self._emit(end, packets.probe(token, probe.mtu))
+
+    def _measure(self, probe: _Probe, link: Link, here: _Port, now: float) -> None:
+        if probe.mtu:
+            before = here.mtu_search.mtu
+            here.mtu_search.arrived(probe.mtu)
+            self.version += here.mtu_search.mtu != before
+            return
+        latency_s = max(0.0, now - probe.sent_s - self._control_s(*link, now))
+        # A gateway's echoes may wait in the same queue as its probes, and so would hide it.
+        here.queue.add(now - probe.sent_s if here.is_tunnel else latency_s, now)
+        if not probe.is_extra:
+            here.arrivals_s.append(latency_s)
+            if len(here.arrivals_s) > 1:
+                self._store.record_probe(*link, low_delay_s(here.arrivals_s))
+
+    def _warn_of_mtus(self, mtus: dict[Link, int | None], needed: int) -> None:
+        warnings = set()
+        for (a, b), size in mtus.items():
+            is_tunnel = self._switches[a][self.links[a, b]].is_tunnel
+            usual = needed if is_tunnel or self._hosts_mtu else max(needed, mtu.ETHERNET_MTU)
+            if size and size < usual:
+                remedy = f"there is no way round it, so the hosts need an MTU of {size} or less"
+                warnings.add(
+                    f"the link from switch {a} to {b} carries packets of {size} bytes but not of "
+                    f"{usual}: {'routing round it' if (a, b) in self._avoided[1] else remedy}"
+                )
+        for warning in sorted(warnings - self._mtu_warnings):
+            log.warning(warning)
+        self._mtu_warnings = warnings
 
     def _join(self, a: End, b: End) -> None:
         for near, far in ((a, b), (b, a)):
             port = self._switches[near[0]][near[1]]
-            port.peer, port.suitor, port.misses, port.is_trunk = far, None, 0, True
+            port.peer, port.candidate, port.misses, port.is_trunk = far, None, 0, True
         log.info("link up: switch %d port %d, switch %d port %d", *a, *b)
         self.version += 1
         if (a[0], b[0]) not in self.links:
@@ -195,7 +278,7 @@ class Topology:
     def _use(self, a: End, b: End) -> None:
         for near, far in ((a, b), (b, a)):
             self.links[near[0], far[0]] = near[1]
-            self._store.add(near[0], far[0])
+            self._store.add(near[0], far[0], self._switches[near[0]][near[1]].is_tunnel)
 
     def _cut(self, a: End, why: str) -> None:
         b = self._switches[a[0]][a[1]].peer

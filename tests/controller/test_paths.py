@@ -144,7 +144,7 @@ def test_load_is_split_into_training_tcp_and_the_rest_and_flows_are_counted():
 
     before = net.packet_ins
     net.run(5, send)
-    assert net.packet_ins - before == 10, "a steady network sends nothing but its probes"
+    assert net.packet_ins - before == 2 * (5 + 1), "a steady network sends nothing but its probes"
     rules = len(net.rules())
     net.run(12)
     assert (net.links()[1, 2]["flows"], len(net.rules())) == (0, rules - 4)

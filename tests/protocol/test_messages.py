@@ -68,3 +68,13 @@ def test_a_plan_file_is_a_snapshot_and_a_request():
     plan = PlanInput(links=[link], hosts={"10.0.0.1": 1}, **keys)
     assert isinstance(plan, Snapshot) and isinstance(plan, EstimateRequest)
     assert plan.links[0].tcp_mbps == 0
+
+
+@pytest.mark.parametrize(
+    ("switches", "cause"), [(2_001, "2,001 switches"), (90_000, "179,998 ent")]
+)
+def test_a_plan_file_with_too_many_switches_is_refused(switches, cause):
+    ends = [way for n in range(1, switches) for way in ((n, n + 1), (n + 1, n))]
+    links = [{"src": src, "dst": dst, "capacity_mbps": 100} for src, dst in ends]
+    with pytest.raises(ValueError, match=cause):
+        PlanInput(links=links, hosts={}, model_bytes=1, server="10.0.0.1", clients={})

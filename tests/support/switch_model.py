@@ -116,6 +116,8 @@ class Network:
         self.config = ControllerConfig(**{"scheduler": "greedy", **config})
         self.switches, self.cables, self.hosts = {}, {}, {}
         self.silent = set()  # ends into which nothing arrives, though the port stays up
+        self.mtus = {}  # by the end into which larger packets do not arrive
+        self.port_names = {}  # by end
         self.drops_probes = False
         self.after_flow_mod = lambda: None
         self.saved = self.service = None
@@ -270,8 +272,10 @@ class Network:
 
     def _port(self, dpid, number):
         state = 0 if self.switches[dpid].ports[number] else ofp.OFPPS_LINK_DOWN
-        mac = f"06:00:00:{dpid >> 8:02x}:{dpid & 255:02x}:{number:02x}"
-        return parser.OFPPort(number, mac, b"", 0, state, 0, 0, 0, 0, 0, 0)
+        mac = f"06:00:00:{dpid >> 8:02x}:{dpid & 255:02x}:{number & 255:02x}"
+        return parser.OFPPort(
+            number, mac, self.port_names.get((dpid, number), b""), 0, state, 0, 0, 0, 0, 0, 0
+        )
 
     def _arrive(self, end, data, times, passed):
         dpid, in_port = end
@@ -279,6 +283,7 @@ class Network:
         assert len(passed) <= 2 * len(self.switches), f"a frame is going round a loop: {passed}"
         fields = {**fields_of(data), "in_port": in_port, "metadata": 0}
         is_dropped = self.drops_probes and fields["eth_type"] == 0x88B5
+        is_dropped |= len(data) - 14 > self.mtus.get(end, 1500)
         if end in self.silent or not switch.ports[in_port] or is_dropped:
             return
         switch.received[in_port] += len(data) * times
@@ -299,11 +304,31 @@ class Network:
                 elif isinstance(step, parser.OFPInstructionWriteMetadata):
                     fields["metadata"] = step.metadata
                 for action in getattr(step, "actions", ()):
-                    if action.port == ofp.OFPP_CONTROLLER:
+                    if isinstance(action, parser.NXActionUnknown):
+                        self._learn(switch, bytes(action.data), fields)
+                    elif action.port == ofp.OFPP_CONTROLLER:
                         self.packet_ins += 1
                         self.tell(dpid, packet_in(in_port, data, entry.mod.table_id))
                     elif action.port != in_port:
                         yield from self._leave((dpid, action.port), data, times, (*passed, dpid))
+
+    def _learn(self, switch, body, fields):
+        """Open vSwitch's NXAST_LEARN2, which is NXAST_LEARN with a limit before its fields."""
+        learn, limit = parser.NXActionLearn.parser(body[:22] + body[30:]), body[22:26]
+        match = {
+            spec.dst[0]: fields[spec.src[0]] if isinstance(spec.src, tuple) else spec.src
+            for spec in learn.specs
+        }
+        if sum(e.mod.cookie == learn.cookie for e in switch.entries.values()) < int.from_bytes(
+            limit
+        ):
+            keys = ("cookie", "table_id", "priority", "hard_timeout")
+            copied = {key: getattr(learn, key) for key in keys}
+            self._add(switch, parser.OFPFlowMod(PROTOCOL, match=parser.OFPMatch(**match), **copied))
+
+    def _add(self, switch, mod):
+        slot = mod.table_id, mod.priority, frozenset(mod.match.items())
+        switch.entries[slot] = Entry(mod, self.now, self.now)
 
     def _leave(self, end, data, times, passed):
         if not self.switches[end[0]].ports[end[1]]:
@@ -348,8 +373,7 @@ class Network:
             error = parser.OFPErrorMsg(PROTOCOL, ofp.OFPET_FLOW_MOD_FAILED, ofp.OFPFMFC_TABLE_FULL)
             self.tell(dpid, _reply(error, xid))
         else:
-            slot = mod.table_id, mod.priority, frozenset(mod.match.items())
-            switch.entries[slot] = Entry(mod, self.now, self.now)
+            self._add(switch, mod)
         self.after_flow_mod()
 
     def report(self, dpid, xid, body):

@@ -1,0 +1,68 @@
+"""Learns a link's capacity from the rates that it carries. The config is the first guess."""
+
+# A rate within this factor of the capacity agrees with it.
+TOLERANCE = 1.15
+# The schedulers avoid a link that was found slow, so nothing would show its recovery. The guess
+# returns once the link has gone unused for this many times as long as it has run full.
+RETRY_FACTOR = 20
+MIN_RETRY_S, MAX_RETRY_S = 300.0, 6 * 3600.0
+
+
+def agree(a_mbps: float, b_mbps: float) -> bool:
+    """Whether two rates differ by no more than measurement noise."""
+    return max(a_mbps, b_mbps) <= TOLERANCE * min(a_mbps, b_mbps)
+
+
+class CapacityEstimator:
+    """Every rate is a lower bound of the capacity, and a saturated link's rate is the capacity.
+
+    A change takes two samples, and the one nearer to the present capacity counts.
+    """
+
+    def __init__(self, guess_mbps: float) -> None:
+        self.guess_mbps = guess_mbps
+        self.learnt_mbps: float | None = None
+        self._higher_mbps: float | None = None  # a sample that waits for a second one
+        self._lower_mbps: float | None = None
+        self._full_for_s = 0.0
+        self._retry_s = 0.0
+
+    @property
+    def mbps(self) -> float:
+        """The present estimate."""
+        return self.learnt_mbps or self.guess_mbps
+
+    def update(self, now: float, span_s: float, rate_mbps: float, is_saturated: bool) -> None:
+        """Take the mean rate of the `span_s` up to `now`."""
+        if agree(rate_mbps, self.mbps):
+            self._lower_mbps = None
+            if is_saturated:
+                self._higher_mbps = None
+        elif rate_mbps > self.mbps:
+            first, self._higher_mbps, self._lower_mbps = self._higher_mbps, rate_mbps, None
+            if first:
+                self._learn(min(first, rate_mbps))
+        elif is_saturated:
+            first, self._lower_mbps, self._higher_mbps = self._lower_mbps, rate_mbps, None
+            if first:
+                self._learn(max(first, rate_mbps))
+        elif self._lower_mbps and rate_mbps > TOLERANCE * self._lower_mbps:
+            self._lower_mbps = None
+        if self.learnt_mbps and agree(rate_mbps, self.learnt_mbps):
+            self._full_for_s += span_s
+            self._postpone_retry(now)
+        elif not self._retry_s:
+            self._postpone_retry(now)
+
+    def expire(self, now: float) -> None:
+        """Go back to the guess, if a lower capacity has gone unconfirmed for long."""
+        if self.mbps < self.guess_mbps and now > self._retry_s:
+            self.learnt_mbps = None
+
+    def _learn(self, mbps: float) -> None:
+        self.learnt_mbps = None if agree(mbps, self.guess_mbps) else mbps
+        self._higher_mbps = self._lower_mbps = None
+        self._retry_s = 0.0
+
+    def _postpone_retry(self, now: float) -> None:
+        self._retry_s = now + min(max(RETRY_FACTOR * self._full_for_s, MIN_RETRY_S), MAX_RETRY_S)
