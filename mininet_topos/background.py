@@ -14,6 +14,8 @@ from mininet_topos.network import ETHERNET_HEADER_BYTES, EmulatedNetwork, backgr
 FIRST_PORT = 20_000
 """A flow goes to this port plus its sender's datapath id."""
 MAX_STALL_S = 0.05
+CATCH_UP_S = 0.5
+"""A flow that catches up aims to send its backlog in this time, which soon fills a link."""
 
 _SO_MAX_PACING_RATE = 47
 _ZEROS = memoryview(bytes(4 * 2**20))
@@ -35,13 +37,23 @@ class _Flow:
         with inside(network.namespace(background_host(src).name)):
             self.sender = socket.socket(type=self.kind | socket.SOCK_NONBLOCK)
         self.receiver.bind(self.address)
-        self.frames_per_s = 0.0
+        self.link, self._network = (src, dst), network
+        self._rate_mbps = self._backlog_bytes = 0.0
         self._steps, self._next = steps, next(steps)
+
+    @property
+    def rate_mbps(self) -> float:
+        """What it tries to send. While its link is down it stops, rather than take a detour."""
+        return self._rate_mbps if self._network.capacities[self.link] else 0.0
+
+    @property
+    def frames_per_s(self) -> float:
+        return self.rate_mbps * 1e6 / 8 / self.frame_bytes
 
     def follow(self, now_s: float) -> None:
         """Take up the rate that the schedule gives at this time."""
         while self._next[0] <= now_s:
-            self.frames_per_s = self._next[1] * 1e6 / 8 / self.frame_bytes
+            self._rate_mbps, self._backlog_bytes = self._next[1], 0.0
             self._next = next(self._steps)
 
     def pump(self, elapsed_s: float) -> None:
@@ -54,10 +66,11 @@ class _Flow:
 
 
 class _TcpFlow(_Flow):
-    """The kernel paces an always-full socket, so a flow that was held back never catches up."""
+    """The kernel paces an always-full socket, so a flow catches up only if its pace is raised."""
 
     kind, header_bytes, tick_s = socket.SOCK_STREAM, 52, 0.1
     _accepted: socket.socket | None = None
+    _got_bytes = 0
     _sink = bytearray(len(_ZEROS))
 
     def __init__(self, network: EmulatedNetwork, src: int, dst: int, steps: Steps) -> None:
@@ -73,6 +86,9 @@ class _TcpFlow(_Flow):
     def pump(self, elapsed_s: float) -> None:
         # At a rate near zero the kernel would put its next packet far beyond the next step.
         pace = round(max(self.frames_per_s, 1) * self.payload_bytes)
+        if self._network.config.background.catch_up and self.frames_per_s and self._accepted:
+            self._backlog_bytes = max(self._backlog_bytes + pace * elapsed_s - self._got_bytes, 0.0)
+            pace += round(self._backlog_bytes / CATCH_UP_S)
         self.sender.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, min(pace, 2**31 - 1))
         try:
             self.sender.send(_ZEROS[: round(2 * pace * elapsed_s) if self.frames_per_s else 0])
@@ -83,8 +99,9 @@ class _TcpFlow(_Flow):
         with suppress(BlockingIOError):
             self._accepted = self.receiver.accept()[0]
         if self._accepted:
+            self._got_bytes, flags = 0, socket.MSG_TRUNC | socket.MSG_DONTWAIT
             with suppress(OSError):
-                self._accepted.recv_into(self._sink, 0, socket.MSG_TRUNC | socket.MSG_DONTWAIT)
+                self._got_bytes = self._accepted.recv_into(self._sink, 0, flags)
 
     def got_through(self) -> bool:
         return self._accepted is not None
@@ -135,6 +152,10 @@ class Background:
     def flowing(self) -> bool:
         """Whether every flow has reached its receiver. A lost ARP request delays one a second."""
         return not [flow for flow in self._flows if not flow.got_through()]
+
+    def offered_mbps(self) -> dict[tuple[int, int], float]:
+        """What each directed link's flow tries to send now."""
+        return {flow.link: flow.rate_mbps for flow in self._flows}
 
     def begin(self, at_s: float = 0.0) -> None:
         """Make this instant the schedule's time `at_s`."""

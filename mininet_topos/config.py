@@ -1,5 +1,6 @@
 """The `network` section of a config."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -17,11 +18,24 @@ DEFAULT_CAPACITY_MBPS, DEFAULT_LATENCY_MS = 100.0, 2.0
 
 LAWS = {
     "poisson": "mininet_topos.laws:poisson",
+    "fleet": "mininet_topos.laws:fleet",
     "uniform": "mininet_topos.laws:uniform",
     "normal": "mininet_topos.laws:normal",
     "exponential": "mininet_topos.laws:exponential",
     "sine": "mininet_topos.laws:sine",
     "step": "mininet_topos.laws:step",
+}
+#: The background of the two testbeds of the paper's authors. The keys' defaults are SmartFLow's.
+RECIPES: dict[str, dict[str, Any]] = {
+    "smartflow": {},
+    "fleet": {
+        "law": "fleet",
+        "load": 1.0,
+        "min_share": 0,
+        "max_share": 10,
+        "period_s": 7.5,
+        "catch_up": True,
+    },
 }
 RULES = ("highest_degree", "lowest_degree", "central", "remote", "random")
 
@@ -43,19 +57,24 @@ Switch = Annotated[int | str, BeforeValidator(_not_boolean)]
 class BackgroundConfig(Settings):
     """One rate-capped flow on each direction of each link between switches."""
 
+    recipe: str = Field(
+        "smartflow",
+        exclude=True,  # A run's config.yaml states the keys that it stands for.
+        description="`smartflow` or `fleet`: sets the defaults of the keys below.",
+    )
     protocol: Annotated[Literal["tcp", "udp", "none"], AnyCase] = Field(
         "tcp", description="`tcp` gives way to other flows, `udp` does not, `none` sends nothing."
     )
     law: str = Field(
         "poisson",
-        description="How a rate varies about its link's mean: `poisson`, `uniform`, `normal`, "
-        "`exponential`, `sine`, `step` or an import path.",
+        description="How a rate varies about its link's mean: `poisson`, `fleet`, `uniform`, "
+        "`normal`, `exponential`, `sine`, `step` or an import path.",
     )
     load: float = Field(
         0.9, ge=0, le=10, description="Mean rate on the busiest link, as a share of its capacity."
     )
     min_share: float = Field(0.01, ge=0, le=1, description="Least rate, as a share of capacity.")
-    max_share: float = Field(0.9, ge=0, le=1, description="Most rate, as a share of capacity.")
+    max_share: float = Field(0.9, ge=0, le=10, description="Most rate, as a share of capacity.")
     period_s: float = Field(
         100,
         ge=1,
@@ -69,6 +88,22 @@ class BackgroundConfig(Settings):
         description="As a share of the mean: the half-width of `uniform`, `sine` and `step`, "
         "and the standard deviation of `normal`.",
     )
+    catch_up: bool = Field(
+        False, description="A TCP flow that was held back makes up for it, until its next rate."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_recipe(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(given.get("recipe"), str):
+            return given
+        defaults = RECIPES[canonical(given["recipe"].replace(":", " "), RECIPES, "recipe")]
+        if RECIPES["fleet"].keys() - {"catch_up"} <= given.keys():
+            raise ValueError(
+                "recipe has no effect where its keys are all set, as in a run's config.yaml; "
+                f"remove {', '.join(RECIPES['fleet'])}"
+            )
+        return defaults | {key: value for key, value in given.items() if key != "recipe"}
 
     @field_validator("law")
     @classmethod
@@ -96,6 +131,35 @@ class LinkConfig(Settings):
     load: float | None = Field(
         None, ge=0, le=1, description="Its mean background rate, as a share of its capacity."
     )
+    trace: Path | None = Field(
+        None, description="A CSV file of `time_s` and `capacity_mbps` that its rate follows."
+    )
+
+
+class EventConfig(Settings):
+    """A change to a link or a client at a stated time. The controller is not told of it."""
+
+    at_s: float = Field(ge=0, description="Seconds from the start of the first round.")
+    link: tuple[Switch, Switch] | None = Field(
+        None, description="Its two ends. Both directions change, unless each has an event."
+    )
+    capacity_mbps: float | None = Field(
+        None, ge=0, le=MAX_CAPACITY_MBPS, description="The link's new rate; 0 is a failure."
+    )
+    client: str | None = Field(None, description="A client's name, such as `c3`.")
+    online: bool | None = Field(
+        None, description="`false` stops the client or fails the link; `true` brings it back."
+    )
+
+    @model_validator(mode="after")
+    def _is_one_change(self) -> Self:
+        if (self.link is None) == (self.client is None):
+            raise ValueError("needs either a link or a client")
+        if self.client is not None and (self.online is None or self.capacity_mbps is not None):
+            raise ValueError("a client's event needs online, and takes no capacity_mbps")
+        if (self.capacity_mbps is None) == (self.online is None):
+            raise ValueError("a link's event needs either capacity_mbps or online")
+        return self
 
 
 class PlacementConfig(Settings):
@@ -170,6 +234,9 @@ class NetworkConfig(Settings):
         "standard deviation of its log weight. 0 gives equal shares.",
     )
     links: list[LinkConfig] = Field([], description="Links that differ from the rest.")
+    events: list[EventConfig] = Field(
+        [], description="Link failures, capacity changes and client churn."
+    )
     clients: int | None = Field(
         None, ge=1, le=MAX_CLIENTS, description="Number of clients; null gives one per switch."
     )

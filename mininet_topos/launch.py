@@ -32,7 +32,7 @@ def main() -> int:
         )
         layout = topology.build(config, args.seed)
         topology.check_emulable(layout)
-        config = config.model_copy(update=_affordable(layout))
+        config = config.model_copy(update=_frame_settings(layout))
         print(links.announcement(layout.links, config))
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C belongs to Mininet's prompt.
         sandbox.call(_session, config.model_dump_json(), args.seed, args.controller, args.port)
@@ -45,7 +45,7 @@ def main() -> int:
     return 0
 
 
-def _affordable(layout: topology.Layout) -> dict[str, int]:
+def _frame_settings(layout: topology.Layout) -> dict[str, int]:
     """Jumbo frames where full-sized background would take more than one core to forward."""
     fast = any(link.capacity_mbps > 20 for link in layout.links.values())
     return {"mtu": 9000 if fast else 1500, "queue_packets": 170 if fast else 100}
@@ -79,9 +79,9 @@ def _session(config_json: str, seed: int, host: str, port: int) -> None:
     from mininet_topos.network import OPENFLOW_PORT, EmulatedNetwork
 
     config = NetworkConfig.model_validate_json(config_json)
-    door = socket.create_server(("127.0.0.1", OPENFLOW_PORT), backlog=1024)
+    listener = socket.create_server(("127.0.0.1", OPENFLOW_PORT), backlog=1024)
     network = EmulatedNetwork(topology.build(config, seed), config)
-    threading.Thread(target=_relay, args=(door, (host, port)), daemon=True).start()
+    threading.Thread(target=_relay, args=(listener, (host, port)), daemon=True).start()
     Background(network, seed).begin()
     print(f"The switches call {host}:{port}. The server is {network.layout.server.ip}.", flush=True)
     setLogLevel("output")
@@ -89,11 +89,11 @@ def _session(config_json: str, seed: int, host: str, port: int) -> None:
     CLI(network.mininet)
 
 
-def _relay(door: socket.socket, controller: tuple[str, int]) -> None:
+def _relay(listener: socket.socket, controller: tuple[str, int]) -> None:
     """Carry each switch's connection out of the sandbox to the controller."""
     linux.join(sandbox.OUTSIDE)
     while True:
-        near = door.accept()[0]
+        near = listener.accept()[0]
         try:
             far = socket.create_connection(controller)
         except OSError:

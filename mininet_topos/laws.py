@@ -15,8 +15,16 @@ SINE_STEPS = 20
 
 
 def poisson(mean: float, config: BackgroundConfig, rng: Generator) -> Steps:
-    """Whole percents from a Poisson law: the paper's recipe."""
+    """Whole percents from a Poisson law: SmartFLow's recipe."""
     return _redrawn(lambda: rng.poisson(mean), config, rng)
+
+
+def fleet(mean: float, config: BackgroundConfig, rng: Generator) -> Steps:
+    """Poisson rates, each held for two to four thirds of `period_s`: FLEET's 5 to 10 s."""
+    start_s = 0.0
+    while True:
+        yield start_s, float(rng.poisson(mean))
+        start_s += config.period_s * rng.uniform(2 / 3, 4 / 3)
 
 
 def uniform(mean: float, config: BackgroundConfig, rng: Generator) -> Steps:

@@ -35,6 +35,8 @@ class EmulatedNetwork:
 
     def __init__(self, layout: Layout, config: NetworkConfig) -> None:
         self.layout, self.config = layout, config
+        self.capacities = {ends: link.capacity_mbps for ends, link in layout.links.items()}
+        """Each directed link's present rate in Mbit/s, which is 0 while it is down."""
         self.ovs = OpenVSwitch()
         self.netem = _has_netem()
         _silence_ipv6()
@@ -61,6 +63,19 @@ class EmulatedNetwork:
         """Pull a link's cable, or plug it in again."""
         for end in self.interface(a, b), self.interface(b, a):
             run("ip", "link", "set", end, "up" if up else "down")
+
+    def set_capacities(self, capacities: dict[tuple[int, int], float]) -> None:
+        """Give directed links new rates. A link is down while both directions have 0."""
+        flipped = [
+            (a, b)
+            for (a, b), mbps in capacities.items()
+            if a < b and bool(mbps) != bool(self.capacities[a, b])
+        ]
+        self.capacities |= capacities
+        if script := "".join(self._shaping(*link) for link, mbps in capacities.items() if mbps):
+            run("tc", "-batch", "-", script=script)
+        for link in flipped:
+            self.set_link(*link, up=bool(capacities[link]))
 
     def reconnect(self, switch: int) -> None:
         """Make a switch drop its OpenFlow connection and call again."""
@@ -121,7 +136,7 @@ class EmulatedNetwork:
     def _shaping(self, src: int, dst: int) -> str:
         """The `tc` lines that give one direction of a link its rate, queue and delay."""
         link = self.layout.links[src, dst]
-        bytes_per_s = link.capacity_mbps * 1e6 / 8
+        bytes_per_s = self.capacities[src, dst] * 1e6 / 8
         frame = self.config.mtu + ETHERNET_HEADER_BYTES
         burst = round(max(2 * frame, BURST_S * bytes_per_s))
         queue = f"pfifo limit {self.config.queue_packets}"

@@ -23,12 +23,12 @@ class OpenVSwitch:
 
     def __init__(self) -> None:
         self.datapath = "kernel" if _has_kernel_datapath() else "user"
-        database, door = PRIVATE / "conf.db", PRIVATE / "db.sock"
+        database, db_socket = PRIVATE / "conf.db", PRIVATE / "db.sock"
         run("ovsdb-tool", "create", database)
-        _daemon("ovsdb-server", str(database), f"--remote=punix:{door}")
-        wait_for(door.exists, "ovsdb-server", every_s=0.01)
+        _daemon("ovsdb-server", str(database), f"--remote=punix:{db_socket}")
+        wait_for(db_socket.exists, "ovsdb-server", every_s=0.01)
         run("ovs-vsctl", "--retry", "--timeout=60", "--no-wait", "init")
-        self._switchd = _daemon("ovs-vswitchd", f"unix:{door}")
+        self._switchd = _daemon("ovs-vswitchd", f"unix:{db_socket}")
         self.pid = self._switchd.pid
         favour(self.pid, niceness=-10)
 

@@ -69,51 +69,51 @@ def _exchange(job: str, timeout_s: float | None) -> dict[str, Any]:
     far_end, near_end = os.pipe()
     with (
         os.fdopen(far_end),
-        os.fdopen(near_end, "w") as lifeline,
-        os.fdopen(os.memfd_create("job"), "w+") as letter,
+        os.fdopen(near_end, "w") as caller_pipe,
+        os.fdopen(os.memfd_create("job"), "w+") as job_file,
     ):
-        letter.write(job)
-        letter.flush()
-        process = subprocess.Popen(_command(far_end, letter.fileno()))
+        job_file.write(job)
+        job_file.flush()
+        process = subprocess.Popen(_command(far_end, job_file.fileno()))
         try:
             status = process.wait(timeout_s)
         finally:
-            lifeline.close()
+            caller_pipe.close()
             process.wait()
         if status:
             raise EmulationError(f"the emulation ended with status {status}")
-        letter.seek(0)
-        return json.load(letter)
+        job_file.seek(0)
+        return json.load(job_file)
 
 
-def _command(lifeline: int, letter: int) -> list[str]:
+def _command(caller_pipe: int, job_file: int) -> list[str]:
     python = [sys.executable, "-P", "-m", __name__, f"/proc/{os.getpid()}"]
     search = f"PYTHONPATH={python_path()}"
-    command = [*python, str(lifeline), str(letter)]
+    command = [*python, str(caller_pipe), str(job_file)]
     if os.geteuid() == 0:
         return [*UNSHARE, "env", search, *command]
     # Root must leave no bytecode of its own among the user's files.
     return [*SUDO, *UNSHARE, "env", search, "PYTHONDONTWRITEBYTECODE=1", *command]
 
 
-def _init(caller: Path, lifeline_fd: str, letter_fd: str) -> NoReturn:
+def _init(caller: Path, caller_pipe_fd: str, job_file_fd: str) -> NoReturn:
     """Be the namespace's first process: start the job, reap orphans, and end with the caller."""
-    lifeline = os.open(caller / "fd" / lifeline_fd, os.O_RDONLY | os.O_NONBLOCK)
-    os.set_blocking(lifeline, True)
-    letter = (caller / "fd" / letter_fd).open("r+")
-    job = json.load(letter)
-    _furnish(caller, job["env"])
+    caller_pipe = os.open(caller / "fd" / caller_pipe_fd, os.O_RDONLY | os.O_NONBLOCK)
+    os.set_blocking(caller_pipe, True)
+    job_file = (caller / "fd" / job_file_fd).open("r+")
+    job = json.load(job_file)
+    _set_up(caller, job["env"])
     worker = os.fork()
     if worker == 0:
-        _work(job, letter)
+        _work(job, job_file)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=lambda: os.read(lifeline, 1) or os._exit(1), daemon=True).start()
+    threading.Thread(target=lambda: os.read(caller_pipe, 1) or os._exit(1), daemon=True).start()
     while (ended := os.wait())[0] != worker:
         pass
     os._exit(abs(os.waitstatus_to_exitcode(ended[1])))
 
 
-def _furnish(caller: Path, env: dict[str, str]) -> None:
+def _set_up(caller: Path, env: dict[str, str]) -> None:
     os.environ.update(env, PYTHONPATH=os.environ["PYTHONPATH"])
     os.environ["PATH"] += os.pathsep + SYSTEM_PATH
     os.environ.update(dict.fromkeys(["OVS_RUNDIR", "OVS_DBDIR", "OVS_LOGDIR"], str(PRIVATE)))
@@ -127,7 +127,7 @@ def _furnish(caller: Path, env: dict[str, str]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16_384), most_files))
 
 
-def _work(job: dict[str, Any], letter: TextIO) -> NoReturn:
+def _work(job: dict[str, Any], job_file: TextIO) -> NoReturn:
     status = 1
     try:
         try:
@@ -135,10 +135,10 @@ def _work(job: dict[str, Any], letter: TextIO) -> NoReturn:
         except _PASSED_ON as error:
             kind = [isinstance(error, kind) for kind in _PASSED_ON].index(True)
             answer = {"error": kind, "message": str(error)}
-        letter.seek(0)
-        letter.truncate()
-        json.dump(answer, letter)
-        letter.flush()
+        job_file.seek(0)
+        job_file.truncate()
+        json.dump(answer, job_file)
+        job_file.flush()
         status = 0
     except Exception:
         traceback.print_exc()

@@ -14,7 +14,7 @@ import numpy as np
 from hybridflow_utils.config_files import blame
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import suggest
-from mininet_topos import sources
+from mininet_topos import events, sources
 from mininet_topos.config import (
     DEFAULT_CAPACITY_MBPS,
     MAX_EMULATED_CLIENTS,
@@ -44,6 +44,7 @@ class Layout:
 
     Nodes of the undirected `graph` are the datapath ids 1..n, with `label` and `pos`. `links` has
     each direction's capacity and delay, and `load` its mean background in Mbit/s.
+    `changes` and `churn` are what happens to the links and the clients, in order of time.
     """
 
     graph: nx.Graph
@@ -51,6 +52,8 @@ class Layout:
     load: dict[Ends, float]
     server: Host
     clients: tuple[Host, ...]
+    changes: tuple[events.LinkChange, ...] = ()
+    churn: tuple[events.ClientChange, ...] = ()
 
 
 def build(config: NetworkConfig, seed: int) -> Layout:
@@ -61,10 +64,18 @@ def build(config: NetworkConfig, seed: int) -> Layout:
     shares = {link: config.background.load * percent / 100 for link, percent in percents.items()}
     listed = overrides(graph, config)
     shares |= {link: entry.load for link, entry in listed.items() if entry.load is not None}
+    traces = events.read_traces(listed)
+    for ends, trace in traces.items():
+        if listed[ends].capacity_mbps is None:
+            first_mbps = next(mbps for _, mbps in trace if mbps)
+            listed[ends] = listed[ends].model_copy(update={"capacity_mbps": first_mbps})
     links = shape(graph, config, listed, seed)
     silent = config.background.protocol == "none"
     load = {ends: 0.0 if silent else shares[ends] * links[ends].capacity_mbps for ends in links}
-    return Layout(graph, links, load, *_place(graph, config, seed))
+    server, clients = _place(graph, config, seed)
+    changes = events.link_changes(graph, links, traces, config)
+    churn = events.client_changes([host.name for host in clients], config)
+    return Layout(graph, links, load, server, clients, changes, churn)
 
 
 def controller_settings(layout: Layout, config: NetworkConfig) -> dict[str, Any]:

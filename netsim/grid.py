@@ -16,6 +16,7 @@ from flcommon import flower_internals
 from flcommon.codecs.header import is_coded
 from flcommon.records import array_bytes
 from flserver.grids.base import Site, TimedGrid, Timing
+from mininet_topos.events import ClientChange, Timeline
 from netsim.workers import Result, Workers
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class _Client:
     site: Site
     partition: int
     context: Context
+    running: bool = True
+    reachable: bool = True
     #: Its tasks in order. It works on the first, from the download to the end of the upload.
     queue: deque["_Task"] = field(default_factory=deque)
 
@@ -47,11 +50,19 @@ class VirtualGrid(TimedGrid):
     """Hosts `workload`'s app at each of `sites`, the first with partition 0, across `network`.
 
     Training starts when a task does, and is waited for when the clock reaches its stated end.
+    `churn` stops and starts clients, which lose their state; `outages` only break their connection.
     """
 
     virtual = True
 
-    def __init__(self, network: "SimNetwork", sites: Sequence[Site], workload: Workload) -> None:
+    def __init__(
+        self,
+        network: "SimNetwork",
+        sites: Sequence[Site],
+        workload: Workload,
+        churn: Sequence[ClientChange] = (),
+        outages: Sequence[ClientChange] = (),
+    ) -> None:
         flower_internals.claim_identity()
         self.wire_scale = workload.wire_scale
         self._network = network
@@ -67,6 +78,8 @@ class VirtualGrid(TimedGrid):
         self._computing: list[tuple[float, str]] = []  # A heap of end times and message ids.
         self._replies: dict[str, Message] = {}
         self._timings: dict[str, Timing] = {}
+        self._churn, self._outages = Timeline(churn), Timeline(outages)
+        self._follow_events()
         self._news = False
         workers = min(workload.config.workers or joblib.cpu_count(), len(sites))
         if workload.device.type != "cpu":  # A GPU is driven from one process.
@@ -83,6 +96,7 @@ class VirtualGrid(TimedGrid):
         return {
             node: client.site
             for node, client in self._clients.items()
+            if client.running and client.reachable
             if not (client.queue and client.queue[0].abandoned)
         }
 
@@ -117,7 +131,7 @@ class VirtualGrid(TimedGrid):
     def _push(self, message: Message) -> str:
         message_id = flower_internals.stamp(message, next(self._ids))
         client = self._clients.get(message.metadata.dst_node_id)
-        if client is None:
+        if client is None or not (client.running and client.reachable):
             self._replies[message_id] = flower_internals.lost_reply(message, "no such node")
             self._news = True
             return message_id
@@ -133,8 +147,9 @@ class VirtualGrid(TimedGrid):
 
     def _step(self, until_s: float) -> bool:
         """Run to the next event or to `until_s`; return whether there may be more before it."""
+        stop_s = min(until_s, self._churn.next_s, self._outages.next_s)
         arrived = self._network.advance(
-            min(until_s, self._computing[0][0]) if self._computing else until_s
+            min(stop_s, self._computing[0][0]) if self._computing else stop_s
         )
         for key in arrived:
             task = self._tasks[str(key)]
@@ -144,7 +159,30 @@ class VirtualGrid(TimedGrid):
                 self._finish(task)
         while self._computing and self._computing[0][0] <= self.now():
             self._upload(self._tasks[heapq.heappop(self._computing)[1]])
+        self._follow_events()
         return self.now() < until_s
+
+    def _follow_events(self) -> None:
+        running, reachable = self._churn.due(self.now()), self._outages.due(self.now())
+        if not (running or reachable):
+            return
+        self._news = True
+        for client in self._clients.values():
+            client.running = running.get(client.site.name, client.running)
+            client.reachable = reachable.get(client.site.name, client.reachable)
+            while client.queue and not (client.running and client.reachable):
+                self._lose(client.queue.popleft())
+            if not client.running:
+                node, config = client.context.node_id, client.context.node_config
+                client.context = Context(0, node, config, RecordDict(), {})
+
+    def _lose(self, task: _Task) -> None:
+        del self._tasks[_id(task)]
+        self._network.cancel(_id(task))
+        self._computing = sorted(entry for entry in self._computing if entry[1] != _id(task))
+        if not task.abandoned:
+            lost = flower_internals.lost_reply(task.message, "the client went offline")
+            self._replies[_id(task)] = lost
 
     def _download(self, task: _Task) -> None:
         task.began_s.append(self.now())

@@ -29,7 +29,10 @@ def drop_share(capacity_mbps: float, udp_mbps: float, transfers: int, queue_pack
 
 @dataclass(slots=True)
 class SimLink:
-    """A shaped link with one rate-capped background flow, which gives way if it is `tcp`."""
+    """A shaped link with one rate-capped background flow, which gives way if it is `tcp`.
+
+    With a `catch_up_s`, the flow tries to send within that time what it was kept from sending.
+    """
 
     src: int
     dst: int
@@ -38,22 +41,31 @@ class SimLink:
     queue_packets: int
     tcp: bool
     read_s: float
+    catch_up_s: float | None = None
+    backlog_mbit: float = 0.0
     transfers: int = 0
     training_mbit: float = 0.0  # since `read_s`
     _rate_mbps: float = 0.0
     _surplus_mbit: float = 0.0  # offered since `read_s`, beyond `_rate_mbps` all the while
+    _extra_room_mbit: float = 0.0  # since `read_s`, beyond `capacity_mbps` all the while
 
     def pipe(self) -> Pipe:
         """The link as a transfer meets it now."""
         if self.tcp:
-            return Pipe.loaded(self.capacity_mbps, 0.0, self._rate_mbps, flows=1)
+            extra_mbps = self.backlog_mbit / self.catch_up_s if self.catch_up_s else 0.0
+            return Pipe.loaded(self.capacity_mbps, 0.0, self._rate_mbps + extra_mbps, flows=1)
         drops = drop_share(self.capacity_mbps, self._rate_mbps, self.transfers, self.queue_packets)
         return Pipe.loaded(self.capacity_mbps, self._rate_mbps * (1 - drops), 0.0, flows=1)
 
     def offer(self, rate_mbps: float, now: float) -> None:
         """Change the rate at which the background tries to send."""
         self._surplus_mbit += (self._rate_mbps - rate_mbps) * (now - self.read_s)
-        self._rate_mbps = rate_mbps
+        self._rate_mbps, self.backlog_mbit = rate_mbps, 0.0
+
+    def resize(self, capacity_mbps: float, now: float) -> None:
+        """Change the link's capacity."""
+        self._extra_room_mbit += (self.capacity_mbps - capacity_mbps) * (now - self.read_s)
+        self.capacity_mbps = capacity_mbps
 
     def read_into(self, store: LinkStore, now: float) -> None:
         """Give the link store what one probe and one poll at `now` would."""
@@ -61,10 +73,14 @@ class SimLink:
         if span_s < 1e-6:
             return
         training_mbps = self.training_mbit / span_s
-        offered_mbps = self._rate_mbps + self._surplus_mbit / span_s
-        background_mbps = max(min(offered_mbps, self.capacity_mbps - training_mbps), 0.0)
+        capacity_mbps = self.capacity_mbps + self._extra_room_mbit / span_s
+        offered_mbps = self._rate_mbps + (self._surplus_mbit + self.backlog_mbit) / span_s
+        background_mbps = max(min(offered_mbps, capacity_mbps - training_mbps), 0.0)
         total_mbps = training_mbps + background_mbps
-        self.read_s, self.training_mbit, self._surplus_mbit = now, 0.0, 0.0
+        if self.catch_up_s:
+            self.backlog_mbit = max(offered_mbps - background_mbps, 0.0) * span_s
+        self.read_s = now
+        self.training_mbit = self._surplus_mbit = self._extra_room_mbit = 0.0
         store.record_probe(self.src, self.dst, self.latency_s)
         load = Load(
             now,
@@ -74,6 +90,6 @@ class SimLink:
             tcp_mbps=background_mbps if self.tcp else 0.0,
             flows=int(self._rate_mbps > 0),
             transfers=self.transfers,
-            is_queued=total_mbps >= QUEUED_SHARE * self.capacity_mbps,
+            is_queued=total_mbps >= QUEUED_SHARE * capacity_mbps,
         )
         store.record_load(self.src, self.dst, load)

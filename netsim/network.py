@@ -4,6 +4,7 @@ import heapq
 import math
 import random
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import networkx as nx
@@ -15,6 +16,8 @@ from controller.core.sharing import LOCAL_MBPS, Fluid, startup_s, wire_mbit
 from hybridflow_utils.errors import InputError
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
+from mininet_topos.events import Timeline
+from mininet_topos.links import Ends
 from mininet_topos.topology import Layout
 from netsim.link import SimLink
 from sdn_protocol.client import ControllerError
@@ -22,6 +25,17 @@ from sdn_protocol.messages import EstimateReply, EstimateRequest, Paths, ReportR
 
 # Polls after which the link store holds nothing but samples of a link's present state.
 SETTLING_POLLS = len(WEIGHTS) + 2
+
+
+@dataclass(slots=True)
+class _Transfer:
+    client: str
+    direction: str
+    left_mbit: float  # when it was last counted
+    weight: float
+    start_s: float
+    links: list[int] = field(default_factory=list)
+    stalled: bool = False  # for want of a path
 
 
 class SimNetwork:
@@ -49,14 +63,19 @@ class SimNetwork:
         warm_s = self._poll_time(self._next_poll)
         self._steps = list(traffic.schedule(network_config, layout, seed).values())
         queue, tcp = network_config.queue_packets, network_config.background.protocol == "tcp"
+        catch_up_s = self._interval_s if tcp and network_config.background.catch_up else None
         self._wires = [
-            SimLink(*ends, link.capacity_mbps, link.latency_ms / 1e3, queue, tcp, warm_s)
+            SimLink(
+                *ends, link.capacity_mbps, link.latency_ms / 1e3, queue, tcp, warm_s, catch_up_s
+            )
             for ends, link in layout.links.items()
         ]
         self._index = {link: index for index, link in enumerate(layout.load)}
         self._fluid: Fluid[Hashable] = Fluid((wire.pipe() for wire in self._wires), warm_s)
         self._changes = [(-math.inf, i, next(steps)[1]) for i, steps in enumerate(self._steps)]
-        self._uncounted: dict[Hashable, tuple[list[int], float]] = {}
+        self._capacities = Timeline(layout.changes)
+        self._down: set[Ends] = set()
+        self._transfers: dict[Hashable, _Transfer] = {}
         self._unsettled: dict[int, int] = {}
         for link in layout.load:
             self._store.add(*link)
@@ -87,49 +106,114 @@ class SimNetwork:
             raise ControllerError(str(error)) from error
 
     def send(self, key: Hashable, client: str, direction: str, nbytes: int) -> None:
-        """Start a transfer now, `s2c` or `c2s`. It keeps the path that it starts on.
+        """Start a transfer now, `s2c` or `c2s`. It keeps its path unless a link on it fails.
 
         `key` names it in the result of `advance`, and differs from those of transfers under way.
         """
-        links = [self._index[link] for link in pairwise(self._path(client, direction))]
-        mbit = wire_mbit(nbytes, self._mtu)
-        rtt_s = 2 * sum(self._wires[link].latency_s for link in links)
-        rate = min((self._wires[link].pipe().share_mbps(1) for link in links), default=LOCAL_MBPS)
         # Every method, and a resumed run, meets the same luck in a round.
         luck = random.Random(f"{self._seed}/{self._round}/{client}/{direction}")
         weight = luck.lognormvariate(0, self._unevenness)
-        self._fluid.start(key, links, mbit, self.now + startup_s(mbit, rtt_s, rate), weight)
-        self._uncounted[key] = links, mbit
-        self._crowd(links, 1)
+        mbit = wire_mbit(nbytes, self._mtu)
+        transfer = self._transfers[key] = _Transfer(client, direction, mbit, weight, self.now)
+        self._route(transfer)
+        if not transfer.stalled:
+            self._fluid.start(key, transfer.links, mbit, transfer.start_s, weight)
+
+    def cancel(self, key: Hashable) -> None:
+        """End a transfer early, if it is under way."""
+        if key in self._transfers:
+            self._count_all()
+            self._crowd(self._transfers.pop(key).links, -1)
+            self._restart_fluid()
 
     def advance(self, until_s: float) -> list[Hashable]:
         """Run to `until_s` or until transfers end, whichever is first, and return their keys."""
-        if until_s == math.inf and not self._uncounted:
-            return []
-        while True:
+        while until_s < math.inf or self._can_end():
             while self._changes and self._changes[0][0] <= self.now:
                 self._change_background()
+            if capacities := self._capacities.due(self.now):
+                self._change_capacities(capacities)
             if self._poll_time(self._next_poll) <= self.now:
                 self._poll()
             if self.now >= until_s:
-                return []
+                break
             change_s = self._changes[0][0] if self._changes else math.inf
             if ended := self._fluid.advance(
-                min(until_s, change_s, self._poll_time(self._next_poll))
+                min(until_s, change_s, self._capacities.next_s, self._poll_time(self._next_poll))
             ):
                 for key in ended:
                     self._count(key, 0.0)
-                    self._crowd(self._uncounted.pop(key)[0], -1)
+                    self._crowd(self._transfers.pop(key).links, -1)
                 return ended
+        return []
 
-    def _path(self, client: str, direction: str) -> tuple[int, ...]:
+    def _can_end(self) -> bool:
+        may_mend = self._capacities.next_s < math.inf
+        return any(may_mend or not transfer.stalled for transfer in self._transfers.values())
+
+    def _route(self, transfer: _Transfer) -> None:
+        """Put a transfer on its client's path, in slow start. With no path it stalls."""
+        self._crowd(transfer.links, -1)
+        path = self._path(transfer.client, transfer.direction)
+        transfer.stalled = path is None
+        transfer.links = [self._index[link] for link in pairwise(path or ())]
+        wires = [self._wires[link] for link in transfer.links]
+        back = [self._wires[self._index[wire.dst, wire.src]] for wire in wires]
+        rtt_s = sum(wire.latency_s for wire in wires) + sum(wire.latency_s for wire in back)
+        rate = min((wire.pipe().share_mbps(1) for wire in wires), default=LOCAL_MBPS)
+        transfer.start_s = self.now + startup_s(transfer.left_mbit, rtt_s, rate)
+        self._crowd(transfer.links, 1)
+
+    def _path(self, client: str, direction: str) -> tuple[int, ...] | None:
+        """The installed path while it is whole, or else that of fewest hops."""
         host = self._clients[client]
-        if host.ip not in self._installed:
-            path = tuple(
-                nx.shortest_path(self._layout.graph, self._layout.server.switch, host.switch)
-            )
-            self._installed[host.ip] = Paths(s2c=path, c2s=path[::-1])
-        return getattr(self._installed[host.ip], direction)
+        if host.ip in self._installed:
+            path = getattr(self._installed[host.ip], direction)
+            if self._down.isdisjoint(pairwise(path)):
+                return path
+        graph = nx.restricted_view(self._layout.graph, [], self._down)
+        try:
+            path = tuple(nx.shortest_path(graph, self._layout.server.switch, host.switch))
+        except nx.NetworkXNoPath:
+            return None
+        return path if direction == "s2c" else path[::-1]
+
+    def _change_capacities(self, capacities: dict[Ends, float]) -> None:
+        """The controller hears of a failure from the ports, and of a new capacity from nobody."""
+        before = self._down.copy()
+        for ends, mbps in capacities.items():
+            link = self._index[ends]
+            self._wake(link)
+            if mbps:
+                self._down.discard(ends)
+                self._store.add(*ends)
+                self._wires[link].resize(mbps, self.now)
+                self._fluid.reshape(link, self._wires[link].pipe())
+            else:
+                self._down.add(ends)
+                self._store.remove(*ends)
+        if self._down != before:
+            self._repair()
+
+    def _repair(self) -> None:
+        """Have the planner mend the paths, and move the transfers that have lost theirs."""
+        for client, paths in self._planner.repair(self.snapshot()).items():
+            if paths and client in self._clients:
+                self._installed[self._clients[client].ip] = paths
+        self._count_all()
+        down = {self._index[ends] for ends in self._down}
+        for transfer in self._transfers.values():
+            if transfer.stalled or not down.isdisjoint(transfer.links):
+                self._route(transfer)
+        self._restart_fluid()
+
+    def _restart_fluid(self) -> None:
+        """Carry on with what is left of each transfer, as last counted."""
+        self._fluid = Fluid((wire.pipe() for wire in self._wires), self.now)
+        for key, one in self._transfers.items():
+            if not one.stalled:
+                start_s = max(one.start_s, self.now)
+                self._fluid.start(key, one.links, one.left_mbit, start_s, one.weight)
 
     def _poll_time(self, poll: int) -> float:
         return self._start_s + poll * self._interval_s
@@ -152,11 +236,15 @@ class SimNetwork:
 
     def _count(self, key: Hashable, left_mbit: float) -> None:
         """Add what a transfer has sent since it was last counted to the counters on its path."""
-        links, before_mbit = self._uncounted[key]
-        self._uncounted[key] = links, left_mbit
-        for link in links:
+        transfer = self._transfers[key]
+        for link in transfer.links:
             self._wake(link)
-            self._wires[link].training_mbit += before_mbit - left_mbit
+            self._wires[link].training_mbit += transfer.left_mbit - left_mbit
+        transfer.left_mbit = left_mbit
+
+    def _count_all(self) -> None:
+        for key, left_mbit in self._fluid.left_mbit().items():
+            self._count(key, left_mbit)
 
     def _wake(self, link: int) -> None:
         """Have a link read at the coming polls.
@@ -169,10 +257,14 @@ class SimNetwork:
         self._unsettled[link] = self._next_poll + SETTLING_POLLS
 
     def _poll(self) -> None:
-        for key, left_mbit in self._fluid.left_mbit().items():
-            self._count(key, left_mbit)
+        self._count_all()
         for link in self._unsettled:
-            self._wires[link].read_into(self._store, self.now)
+            wire = self._wires[link]
+            backlog_mbit = wire.backlog_mbit
+            wire.read_into(self._store, self.now)
+            if backlog_mbit or wire.backlog_mbit:
+                self._fluid.reshape(link, wire.pipe())
+                self._wake(link)
         self._next_poll += 1
         self._unsettled = {
             link: end for link, end in self._unsettled.items() if end > self._next_poll

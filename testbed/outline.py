@@ -1,5 +1,7 @@
 """topology.json: a run's network, as it can be drawn and recognised long after its file changed."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +27,25 @@ class Switch(BaseModel):
 class Outline(BaseModel):
     """`links` are directed, each with its mean background in Mbit/s.
 
-    `shapes` have each one's capacity in Mbit/s and delay in ms. Older folders lack one or both.
+    `shapes` have each one's capacity in Mbit/s and delay in ms, and `changes` is a digest of the
+    links' events and traces. Older folders lack some of these.
     """
 
     switches: list[Switch]
     server: int | None
     links: list[tuple[int, int, float]] | None = None
     shapes: list[tuple[int, int, float, float]] | None = None
+    changes: str | None = None
 
     def differs_from(self, other: "Outline") -> bool:
         """Whether the switches or the links differ, as far as both tell. Places do not count."""
         ours, theirs = ([switch.label for switch in one.switches] for one in (self, other))
-        pairs = (ours, theirs), (self.links, other.links), (self.shapes, other.shapes)
-        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+        pairs = (
+            (self.links, other.links),
+            (self.shapes, other.shapes),
+            (self.changes, other.changes),
+        )
+        return ours != theirs or any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
 def describe(layout: "Layout") -> dict[str, Any]:
@@ -53,6 +61,7 @@ def describe(layout: "Layout") -> dict[str, Any]:
             [*ends, link.capacity_mbps, link.latency_ms]
             for ends, link in sorted(layout.links.items())
         ],
+        "changes": hashlib.sha256(json.dumps(layout.changes).encode()).hexdigest(),
     }
 
 

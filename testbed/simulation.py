@@ -11,6 +11,8 @@ from mininet_topos.links import announcement, provenance
 from mininet_topos.topology import build
 from netsim.grid import VirtualGrid
 from netsim.network import SimNetwork
+from netsim.outages import outages
+from testbed.churn import without_waiting
 from testbed.config import Experiment
 from testbed.serve import serve
 
@@ -37,7 +39,8 @@ def run(
     network = SimNetwork(layout, config.network, config.controller, config.seed, start_s)
     facts = {"backend": "sim", "slow_clients": [sites[i].name for i in sorted(workload.slow)]}
     facts |= provenance(layout.links, config.network)
-    with closing(VirtualGrid(network, sites, workload)) as grid:
+    config = without_waiting(config, layout, start_s)
+    with closing(VirtualGrid(network, sites, workload, layout.churn, outages(layout))) as grid:
         return serve(
             config, workload, grid, network, layout.server.ip, out, resume, facts.copy, quiet
         )

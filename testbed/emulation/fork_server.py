@@ -23,13 +23,20 @@ _FORK = multiprocessing.get_context("fork")
 
 
 class Child:
-    """A process that the nursery has forked."""
+    """A process that the fork server has forked."""
 
     def __init__(self, pid: int) -> None:
-        self.pid = pid
+        self.pid, self.signalled = pid, False
         self._handle: int | None = None
         with suppress(ProcessLookupError):
             self._handle = os.pidfd_open(pid)
+
+    def signal(self, number: int) -> None:
+        """Send it a signal, unless it has ended."""
+        self.signalled = True
+        if self._handle is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._handle, number)
 
     def alive(self) -> bool:
         """Whether it has yet to end."""
@@ -40,12 +47,12 @@ class Child:
         return not ending.poll(0)
 
 
-class Nursery:
+class ForkServer:
     """Starts loading at once. Make it before any thread, which a fork would not carry over."""
 
     def __init__(self, job: EmulationJob, config: Experiment, layout: Layout) -> None:
         self._orders, far_end = _FORK.Pipe()
-        _FORK.Process(target=_attend, args=(far_end, job, config, layout)).start()
+        _FORK.Process(target=_serve_forks, args=(far_end, job, config, layout)).start()
         far_end.close()
 
     def spawn(self, host: str, namespace: Path, resume: bool = False) -> Child:
@@ -74,8 +81,8 @@ def _reported() -> Iterator[None]:
         raise SystemExit(1) from None
 
 
-def _attend(orders: Connection, job: EmulationJob, config: Experiment, layout: Layout) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sandbox's end is the end of us all.
+def _serve_forks(orders: Connection, job: EmulationJob, config: Experiment, layout: Layout) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The kernel ends this with the sandbox.
     linux.join(sandbox.OUTSIDE)  # The data may have to be downloaded.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with _reported(), job.user.acting():
@@ -83,7 +90,7 @@ def _attend(orders: Connection, job: EmulationJob, config: Experiment, layout: L
 
         roles = Roles(job, config, layout)
 
-    def play(host: str, namespace: str, resume: bool) -> None:
+    def run_on_host(host: str, namespace: str, resume: bool) -> None:
         orders.close()
         linux.join(Path(namespace))
         job.user.become()
@@ -94,6 +101,6 @@ def _attend(orders: Connection, job: EmulationJob, config: Experiment, layout: L
             roles.server(resume)
 
     while True:
-        child = _FORK.Process(target=play, args=json.loads(orders.recv_bytes()))
+        child = _FORK.Process(target=run_on_host, args=json.loads(orders.recv_bytes()))
         child.start()
         orders.send_bytes(str(child.pid).encode())

@@ -13,7 +13,7 @@ from testbed.config import Experiment
 SHARED = PRIVATE / "run"
 CONTROLLER_ENDPOINT = f"ipc://{SHARED}/controller"
 FACTS = SHARED / "facts.json"
-"""The supervisor's latest word on the emulation, for the run's summary."""
+"""The supervisor's latest figures on the emulation, for the run's summary."""
 CONNECTED = SHARED / "connected"
 """From the server, once every client has joined. Holds the run time at which training goes on."""
 GO = SHARED / "go"

@@ -16,9 +16,11 @@ from flclient.workloads.workload import Workload
 from flserver.grids.stream import StreamGrid
 from flserver.results import checkpoint
 from hybridflow_utils.files import write_atomic
+from mininet_topos.events import absent
 from mininet_topos.sandbox import wait_for
 from mininet_topos.topology import Layout
 from sdn_protocol.client import ZmqController
+from testbed.churn import without_waiting
 from testbed.config import Experiment
 from testbed.emulation.job import (
     CONNECTED,
@@ -44,6 +46,8 @@ class Roles:
         self._workload = Workload(
             config.data, config.model, config.client, len(layout.clients), config.seed
         )
+        self._start_s = checkpoint.elapsed_s(job.out) if job.resume else 0.0
+        self._offline = absent(layout.churn, self._start_s)
         gc.freeze()  # Or each fork's collector would touch, and so copy, every object's page.
 
     def server(self, resume: bool) -> None:
@@ -55,13 +59,13 @@ class Roles:
             closing(ZmqController(CONTROLLER_ENDPOINT)) as controller,
         ):
             if not GO.exists():
-                everyone = len(self._layout.clients)
+                everyone = len(self._layout.clients) - len(self._offline)
                 patience_s = self._config.training.client_wait_s
                 wait_for(lambda: len(grid.sites()) == everyone, "the clients to join", patience_s)
-                write_atomic(CONNECTED, str(checkpoint.elapsed_s(job.out) if resume else 0))
+                write_atomic(CONNECTED, str(self._start_s))
                 wait_for(GO.exists, "the network", START_S, every_s=0.01)
             serve(
-                self._config,
+                without_waiting(self._config, self._layout, self._start_s),
                 workload,
                 grid,
                 controller,
@@ -83,6 +87,8 @@ class Roles:
 
     def client(self, name: str) -> None:
         """Answer the server's tasks until it says goodbye."""
+        if name in self._offline and not GO.exists():
+            return
         with self._job.log(name).open("a") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,13 +13,14 @@ from hybridflow_utils.files import write_atomic
 from mininet_topos import links, topology
 from mininet_topos.background import Background
 from mininet_topos.cpu import CpuVerdict, CpuWatch
+from mininet_topos.events import Timeline
 from mininet_topos.linux import EmulationError, favour
 from mininet_topos.network import OPENFLOW_PORT, EmulatedNetwork
 from mininet_topos.sandbox import python_path, wait_for
 from sdn_protocol.client import ControllerError, ZmqController
 from testbed.config import load
 from testbed.doctor import ryu_manager
-from testbed.emulation.fork_server import Child, Nursery, failure
+from testbed.emulation.fork_server import Child, ForkServer, failure
 from testbed.emulation.job import (
     CONNECTED,
     CONTROLLER_ENDPOINT,
@@ -53,7 +55,7 @@ class Stack:
         self.processes: dict[str, Child] = {}
         SHARED.mkdir(mode=0o700)
         os.chown(SHARED, job.user.uid, job.user.gid)
-        self._nursery = Nursery(job, self.config, self.layout)
+        self._forks = ForkServer(job, self.config, self.layout)
         self.controller = self.start_controller()
         self.network = EmulatedNetwork(self.layout, self.config.network)
         self._await_links()
@@ -67,15 +69,22 @@ class Stack:
             if not self._serving():
                 raise failure("the server ended before training began")
             time.sleep(0.02)
+        start_s = float(CONNECTED.read_text())
+        self._capacities, self._churn = Timeline(self.layout.changes), Timeline(self.layout.churn)
+        self._churn.due(start_s)  # A client that is offline by now has not joined.
+        if earlier := self._capacities.due(start_s):
+            self.network.set_capacities(earlier)
+            sampled = time.monotonic() + WARM_UP_POLLS * sample_s
         time.sleep(max(0.0, sampled - time.monotonic()))
-        self._cpu = CpuWatch(self.config.network.mtu)
+        self._cpu = CpuWatch(self.network, background)
         self._publish(self._cpu.sample())
-        background.begin(float(CONNECTED.read_text()))
+        background.begin(start_s)
+        self._origin_s = time.monotonic() - start_s
         GO.touch()
 
     def start(self, host: str, resume: bool = False) -> None:
         """Start the server or a client, at first or after its process has ended."""
-        self.processes[host] = self._nursery.spawn(host, self.network.namespace(host), resume)
+        self.processes[host] = self._forks.spawn(host, self.network.namespace(host), resume)
 
     def start_controller(self) -> subprocess.Popen[bytes]:
         """Start the controller: under the real `ryu-manager` where that is installed."""
@@ -112,7 +121,7 @@ class Stack:
 
     def watch(self) -> bool:
         """Let a moment pass, and return whether the server is still at work."""
-        time.sleep(WATCH_EVERY_S)
+        self._follow_events(self._now_s() + WATCH_EVERY_S)
         self.network.ovs.check()
         self._publish(self._cpu.sample())
         return self._serving()
@@ -121,6 +130,23 @@ class Stack:
         """Raise what stopped a server that has not finished its run."""
         if not DONE.exists():
             raise failure(f"the server ended early; see {self.job.log('server')}")
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._origin_s
+
+    def _follow_events(self, until_s: float) -> None:
+        """Wait until a time of the run, and make each change that comes due on the way."""
+        while self._now_s() < until_s:
+            next_s = min(until_s, self._capacities.next_s, self._churn.next_s)
+            time.sleep(max(0.0, next_s - self._now_s()))
+            self.network.set_capacities(self._capacities.due(self._now_s()))
+            for client, online in self._churn.due(self._now_s()).items():
+                process = self.processes[client]
+                if not online:
+                    process.signal(signal.SIGTERM)
+                elif process.signalled or not process.alive():
+                    process.signal(signal.SIGKILL)
+                    self.start(client)
 
     def _serving(self) -> bool:
         return self.processes[self.layout.server.name].alive()

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from benchmarks.routing import play_round, request_for
 from controller.config import ControllerConfig
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
@@ -16,6 +15,7 @@ from mininet_topos.topology import Host, Layout, build
 from netsim import network as netsim
 from netsim.link import drop_share
 from netsim.network import SimNetwork
+from netsim.rounds import play_round, request_for
 from sdn_protocol.client import ControllerError
 from sdn_protocol.messages import ReportRequest
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from benchmarks import routing
 from controller.core.schedulers.balance import cheapest_paths
+from netsim import rounds
 from tests.support.planning import DIAMOND, plan, planner, report, snapshot, snapshots
 
 LINK = snapshot([(1, 2)], latency_ms=0)
@@ -117,7 +117,7 @@ def test_staggering_is_never_worse_in_the_model(network, clients):
 
 
 def test_routes_come_near_the_bound_and_beat_greedy():
-    _, greedy_udp, tuned_udp, _, _, tcp_gain = routing.quality("gabriel/40/2")
+    _, greedy_udp, tuned_udp, _, _, tcp_gain = rounds.quality("gabriel/40/2")
     assert 1 <= tuned_udp <= 1.1 < greedy_udp
     assert tcp_gain > 1.3
 
@@ -125,7 +125,7 @@ def test_routes_come_near_the_bound_and_beat_greedy():
 @pytest.mark.parametrize(("protocol", "gain"), [("tcp", 1.02), ("udp", 1.15)])
 def test_staggering_shortens_simulated_rounds(protocol, gain):
     greedy, together, staggered = (
-        routing.mean_round_s("gabriel/35/0", protocol, *plan, rounds=3)
+        rounds.mean_round_s("gabriel/35/0", protocol, *plan, rounds=3)
         for plan in (("greedy", False), ("tuned", False), ("tuned", True))
     )
     assert gain * staggered < together < greedy / 1.05
