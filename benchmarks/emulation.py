@@ -1,7 +1,8 @@
-"""Runs on Mininet. `python -m benchmarks.emulation scale|validate` prints a Markdown table.
+"""Runs on Mininet. `python -m benchmarks.emulation scale|validate|holdout` prints a Markdown table.
 
 scale     HybridFLow and SmartFLow on E1 and E3, with rates and payload at a tenth.
 validate  The simulator's mean round time against Mininet's. Finished runs are kept and reused.
+holdout   The same on three networks that the simulator was not fitted on, in about six minutes.
 """
 
 import argparse
@@ -40,6 +41,28 @@ SCALE = {
 VALIDATION = {"model.wire_bytes": 1_420_000, "client.compute_s": 1, "seed": 2}
 #: Real TCP shares by chance, and under TCP background the methods are close.
 ROUNDS = {"tcp": 10, "udp": 5}
+#: The validation's rates, queues and payload at half, to spare the CPU.
+HALVED = {
+    "method": "smartflow",
+    "network.capacity_mbps": 5,
+    "network.queue_packets": 50,
+    "network.clients": 9,
+    "model.wire_bytes": 710_000,
+    "training.rounds": 5,
+}
+HOLDOUT: dict[str, dict[str, Any]] = {
+    "mixed-speeds": {"network.topology": "sndlib/nobel-us", "network.capacity_spread": 0.75},
+    "link-failure": {
+        "network.topology": "topozoo/Nsfnet",
+        # One of the links of the server's switch.
+        "network.events": "[{at_s: 15, link: [12, 1], capacity_mbps: 0}]",
+    },
+    "fleet-background": {
+        "network.topology": "gabriel/10/3",
+        "network.background.recipe": "fleet",
+        "network.background.load": 1,
+    },
+}
 
 
 def experiment(out: Path, settings: dict[str, Any]) -> Summary:
@@ -114,6 +137,16 @@ def validate(
     print(f"\n{within} of {len(errors)} within 15%; the worst is {max(errors, key=abs):+.0%}.")
 
 
+def holdout(out: Path, cases: Sequence[str]) -> None:
+    """Mean round times on both backends, on networks and events that no figure was fitted to."""
+    _header("Case", "Topology", "Mininet (s)", "Simulator (s)", "Error", "CPU-bound")
+    for case in cases:
+        real, sim = _pair(out / case, VALIDATION | HALVED | HOLDOUT[case])
+        real_s, sim_s = real["mean_round_s"], sim["mean_round_s"]
+        figures = f"{real_s:.2f}", f"{sim_s:.2f}", f"{sim_s / real_s - 1:+.0%}"
+        _row(case, HOLDOUT[case]["network.topology"], *figures, _yes(real["cpu_bound"]))
+
+
 def ranks_alike(one: tuple[float, float], others: Iterable[tuple[float, float]]) -> bool:
     """Whether a (Mininet, simulator) pair is on the same side of each other pair in both."""
     return all(
@@ -130,6 +163,10 @@ def _on_both(out: Path, topology: str, protocol: str, method: str) -> tuple[Summ
         "network.background.protocol": protocol,
         "training.rounds": ROUNDS[protocol],
     }
+    return _pair(cell, settings)
+
+
+def _pair(cell: Path, settings: dict[str, Any]) -> tuple[Summary, Summary]:
     real = experiment(cell / "mininet", settings)
     delay = {} if real["netem"] else {"network.latency_ms": 0}
     return real, experiment(cell / "sim", settings | delay | {"network.backend": "sim"})
@@ -149,7 +186,7 @@ def _yes(truth: bool) -> str:
 
 
 def main() -> None:
-    """Run one of the two benchmarks."""
+    """Run one of the benchmarks."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -157,6 +194,7 @@ def main() -> None:
     benchmarks: dict[Callable[..., None], dict[str, Sequence[str]]] = {
         scale: {"networks": list(SCALE)},
         validate: {"topologies": TOPOLOGIES, "protocols": PROTOCOLS, "methods": METHODS},
+        holdout: {"cases": list(HOLDOUT)},
     }
     for function, options in benchmarks.items():
         command = commands.add_parser(function.__name__)

@@ -103,7 +103,7 @@ class BackgroundConfig(Settings):
                 "recipe has no effect where its keys are all set, as in a run's config.yaml; "
                 f"remove {', '.join(RECIPES['fleet'])}"
             )
-        return defaults | {key: value for key, value in given.items() if key != "recipe"}
+        return defaults | given
 
     @field_validator("law")
     @classmethod

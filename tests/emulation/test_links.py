@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mininet_topos.background import Background
-from mininet_topos.cpu import CpuWatch
-from mininet_topos.linux import run
+from mininet_topos.cpu import RATE_WINDOW_S, CpuWatch
 from mininet_topos.sandbox import wait_for
 from tests.support.emulation import bridge, host_socket, isolated, network, transfer
 
@@ -78,23 +77,45 @@ def test_background_follows_its_schedule_in_each_direction(protocol):
     assert second == pytest.approx({"12": 6, "21": 2}, rel=0.25)
 
 
-def held_back():
-    net = network([(1, 2)], {"a": 1}, load={(1, 2): 4}, background={"protocol": "tcp", **STEADY})
+def held_back(catch_up):
+    background = {"protocol": "tcp", "catch_up": catch_up, **STEADY}
+    net = network([(1, 2)], {"a": 1}, load={(1, 2): 4, (2, 1): 0}, background=background)
     bridge(net)
     wait_for(Background(net, seed=1).flowing, "the flows")
     time.sleep(0.5)
-    reshape = f"qdisc change dev {net.interface(1, 2)} root tbf burst 6250 limit 150000 rate"
-    run("tc", *reshape.split(), "1mbit")
+    net.set_capacities({(1, 2): 1})
     held = rates_mbps(net, lambda: time.sleep(3))
-    run("tc", *reshape.split(), "100mbit")
+    net.set_capacities({(1, 2): 100})
     time.sleep(0.1)  # The link's queue empties.
     return held["12"], rates_mbps(net, lambda: time.sleep(2))["12"]
 
 
-def test_tcp_background_does_not_catch_up_after_being_held_back():
-    held, afterwards = isolated(held_back)
+@pytest.mark.parametrize(("catch_up", "least", "most"), [(False, 2, 4.5), (True, 5.5, 9)])
+def test_tcp_background_catches_up_only_if_asked_to(catch_up, least, most):
+    held, afterwards = isolated(held_back, catch_up)
     assert held < 1.2
-    assert 2 < afterwards < 4.5  # Catching up would make it 8.
+    assert least < afterwards < most  # Making up for all of it takes 8.
+
+
+def short_of_its_rate():
+    net = network([(1, 2)], {"a": 1}, load={(1, 2): 4}, background={"protocol": "udp", **STEADY})
+    bridge(net)
+    flows = Background(net, seed=1)
+    wait_for(flows.flowing, "the flows")
+
+    def verdict():
+        watch = CpuWatch(net, flows)
+        time.sleep(RATE_WINDOW_S)
+        return watch.falls_short()
+
+    net.set_capacities({(1, 2): 2})
+    held_by_the_link = verdict()
+    net.capacities[1, 2] = 10  # The link now seems to have room that the switch does not fill.
+    return held_by_the_link, verdict()
+
+
+def test_background_is_short_only_where_its_link_has_room():
+    assert isolated(short_of_its_rate) == [False, True]
 
 
 def algorithms():
@@ -116,7 +137,7 @@ def watched(capacity_mbps, size):
     net = network([(1, 2), (2, 3)], {"a": 1, "b": 3}, capacity_mbps)
     bridge(net)
     transfer(net, "a", "b", 1)
-    watch = CpuWatch(mtu=1500)
+    watch = CpuWatch(net, Background(net, seed=1))
     with ThreadPoolExecutor() as pool:
         sending = [pool.submit(transfer, net, "a", "b", size) for _ in range(4)]
         while not all(one.done() for one in sending):
@@ -128,4 +149,4 @@ def watched(capacity_mbps, size):
 def test_a_run_can_tell_when_the_switch_and_not_the_link_is_the_limit():
     assert isolated(watched, 10, 400_000)[1] < 0.2
     datapath, _, bound = isolated(watched, 100_000, 20_000_000)
-    assert bound or datapath == "kernel"  # The kernel's has no queue of its own to fall behind in.
+    assert bound or datapath == "kernel"  # The kernel's is judged by its background.

@@ -79,6 +79,32 @@ def test_a_killed_run_leaves_nothing_and_resumes_to_merge_late_updates(home):
     assert {path.stat().st_uid for path in out.rglob("*")} == {os.getuid()}
 
 
+def test_events_hold_at_their_times_and_across_a_resume(home):
+    events = [
+        {"at_s": 0, "client": "c1", "online": False},
+        {"at_s": 0.2, "link": ["a", "b"], "capacity_mbps": 0},
+        {"at_s": 0.2, "link": ["a", "d"], "capacity_mbps": 1},
+        {"at_s": 0.2, "client": "c2", "online": False},
+        {"at_s": 7, "client": "c1", "online": True},
+    ]
+    run = command(
+        "method=smartflow",
+        "client.slow_share=0",
+        "network.background.protocol=none",
+        f"network.events={json.dumps(events)}",
+    )
+    for more in ["training.rounds=2"], ["training.max_time_s=11", "--resume"]:
+        subprocess.run([*run, *more], cwd=home, check=True, timeout=PATIENCE_S)
+    tasks = rows(home / "run é" / "tasks.csv")
+    merged = [task for task in tasks if task["outcome"] == "merged"]
+    assert {task["client"] for task in merged} == {"c1", "c3", "c4"}
+    assert min(float(task["start_s"]) for task in merged if task["client"] == "c1") > 7
+    # All of them now share the one link of 1 Mbit/s, which 60 kB take half a second to cross.
+    assert min(float(task["s2c_s"]) for task in merged if int(task["round"]) > 1) > 0.4
+    for line in (home / "run é" / "network.jsonl").read_text().splitlines()[1:]:
+        assert len(json.loads(line)["links"]) == 6
+
+
 def test_bad_data_ends_a_run_with_its_cause(home):
     (home / "empty").mkdir()
     done = subprocess.run(

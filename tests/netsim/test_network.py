@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import networkx as nx
@@ -10,6 +11,7 @@ from pytest import approx
 from controller.config import ControllerConfig
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
+from mininet_topos.events import LinkChange
 from mininet_topos.links import Link
 from mininet_topos.topology import Host, Layout, build
 from netsim import network as netsim
@@ -26,7 +28,9 @@ SIZE = 11_955_086  # 100 Mbit with its headers
 def triangle(monkeypatch):
     """Makes three linked switches, with the given steps of background from 1 to 2."""
 
-    def make(protocol, *steps, start_s=0.0, scheduler="greedy", **settings):
+    def make(
+        protocol, *steps, start_s=0.0, scheduler="greedy", changes=(), catch_up=False, **settings
+    ):
         graph = nx.complete_graph([1, 2, 3])
         links = list(graph.to_directed().edges)
         rates = {link: [*(steps if link == (1, 2) else [(0, 0)]), (math.inf, 0)] for link in links}
@@ -39,7 +43,10 @@ def triangle(monkeypatch):
             Host("server", "10.0.0.1", 1),
             clients,
         )
-        config = NetworkConfig(background={"protocol": protocol}, **{"unevenness": 0} | settings)
+        layout = replace(layout, changes=tuple(changes))
+        config = NetworkConfig(
+            background={"protocol": protocol, "catch_up": catch_up}, **{"unevenness": 0} | settings
+        )
         return layout, SimNetwork(layout, config, ControllerConfig(scheduler=scheduler), 1, start_s)
 
     return make
@@ -161,3 +168,53 @@ def test_skipping_quiet_links_changes_nothing(monkeypatch, protocol):
     skipping = history(1, protocol)
     monkeypatch.setattr(netsim, "SETTLING_POLLS", 500)
     assert history(1, protocol) == approx(skipping, abs=1e-4)
+
+
+def both(at_s, a, b, mbps):
+    return [LinkChange(at_s, (a, b), mbps), LinkChange(at_s, (b, a), mbps)]
+
+
+def test_a_transfer_meets_a_new_capacity_at_once(triangle):
+    _, network = triangle("none", (0, 0), changes=both(0.5, 1, 2, 10))
+    network.advance(0.9)
+    assert seen(network).capacity_mbps == 100  # Nothing has crossed it, and nobody has said.
+    _, network = triangle("none", (0, 0), changes=both(0.5, 1, 2, 10))
+    assert download_s(network) == approx(0.5 + 5, abs=0.05)
+
+
+def test_a_transfer_on_a_failed_link_goes_on_by_the_mended_path(triangle):
+    changes = [*both(0, 1, 3, 25), *both(0.5, 1, 2, 0), *both(9, 1, 2, 100)]
+    layout, network = triangle("none", (0, 0), changes=changes)
+    assert network.estimate(request_for(layout)).paths["c1"].s2c == (1, 2)
+    assert download_s(network) == approx(0.5 + 2, abs=0.05)
+    assert network.estimate(request_for(layout, round=2)).paths["c1"].s2c == (1, 3, 2)
+    network.advance(9)
+    assert len(network.snapshot().links) == 6
+
+
+@pytest.mark.parametrize(("start_s", "end_s"), [(0, 20.5), (10, 21)])
+def test_a_transfer_with_no_path_waits_for_one_also_after_a_resume(triangle, start_s, end_s):
+    changes = [*both(0.5, 1, 2, 0), *both(0.5, 1, 3, 0), *both(20, 1, 3, 100)]
+    _, network = triangle("none", (0, 0), start_s=start_s, changes=changes)
+    assert start_s + download_s(network) == approx(end_s, abs=0.05)
+
+
+def test_a_cancelled_transfer_leaves_the_link_to_the_others(triangle):
+    _, network = triangle("none", (0, 0))
+    for client in "c1", "c3":
+        network.send(client, client, "s2c", SIZE)
+    network.advance(1)
+    network.cancel("c3")
+    assert (network.advance(math.inf), network.now) == (["c1"], approx(1.5, abs=0.01))
+    assert network.advance(math.inf) == []
+
+
+@pytest.mark.parametrize(("catch_up", "mbps"), [(False, 80), (True, 100)])
+def test_background_that_catches_up_fills_the_link_after_a_transfer(triangle, catch_up, mbps):
+    _, network = triangle("tcp", (0, 80), catch_up=catch_up)
+    for _ in range(3):  # It falls 180 Mbit behind, and makes that up at 20 Mbit/s.
+        download_s(network)
+    network.advance(network.now + 7)
+    assert seen(network).used_mbps == approx(mbps, abs=1)
+    network.advance(network.now + 20)
+    assert seen(network).used_mbps == approx(80, abs=1)

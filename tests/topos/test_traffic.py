@@ -72,3 +72,21 @@ def ramp(mean, config, rng):
 
 def test_a_law_of_ones_own():
     assert steps(3, law=f"{__name__}:ramp") == pytest.approx(np.array([[0, 10, 20], [4, 4.1, 4.2]]))
+
+
+def test_fleets_recipe_is_unclipped_and_redrawn_every_5_to_10_s():
+    config = NetworkConfig(background={"recipe": "FLEET"})
+    layout = topology.build(config, seed=1)
+    busiest = max(layout.load, key=layout.load.get)
+    starts, rates = np.array(list(islice(traffic.schedule(config, layout, 1)[busiest], 4000))).T
+    assert (rates.mean(), rates.std()) == pytest.approx((100, 10), rel=0.03)
+    assert (np.diff(starts).min(), np.diff(starts).max()) == pytest.approx((5, 10), abs=0.02)
+    assert config.background.catch_up
+
+
+def test_a_stated_key_wins_over_the_recipe_and_a_recipe_with_no_effect_is_refused():
+    saved = NetworkConfig(background={"recipe": "fleet", "load": 0.5}).model_dump()["background"]
+    assert (saved["load"], saved["law"]) == (0.5, "fleet")
+    assert NetworkConfig(background=saved).background.period_s == 7.5
+    with pytest.raises(ValueError, match="recipe has no effect"):
+        NetworkConfig(background=saved | {"recipe": "smartflow"})
