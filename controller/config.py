@@ -18,7 +18,7 @@ Section = TypeVar("Section", bound=Settings)
 #: The top level of an experiment's file, which the controller takes as it is.
 EXPERIMENT_KEYS = (
     *("method", "seed", "network", "controller", "training", "data", "model", "client"),
-    *("per_method", "target_from", "import_from", "derived"),
+    *("per_method", "target_from", "import_from", "derived", "extends", "variants", "sweep"),
 )
 
 

@@ -4,8 +4,9 @@ import copy
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -25,12 +26,15 @@ from hybridflow_utils.files import user_path
 from hybridflow_utils.settings import Settings, canonical, resolve, suggest
 from hybridflow_utils.yaml_io import dump_yaml, parse_yaml
 from mininet_topos.config import NetworkConfig
-from testbed.keypaths import ABSENT, Key, Tree, differences, get, leaves, put, split
+from testbed.keypaths import ABSENT, Key, Tree, differences, get, leaves, merged, put, split
 
 SCENARIOS = {path.stem: path for path in Path(__file__).with_name("scenarios").glob("*.yaml")}
+BUNDLED = set(SCENARIOS.values())
 SECTIONS = ("network", "controller", "training", "data", "model", "client")
+#: Keys that hold either a file's name or a bundled name.
+NAME_OR_FILE_KEYS = ("extends", "network.topology")
 FILE_KEYS = (
-    "network.topology",
+    *NAME_OR_FILE_KEYS,
     "data.path",
     "controller.keys",
     "controller.state_file",
@@ -39,6 +43,8 @@ FILE_KEYS = (
     "controller.openflow_tls.ca",
 )
 IMPORT_PATH = re.compile(r"(\w+)[\w.]*:[\w.]+")
+VARIANT_NAME = re.compile(r"\w[\w.+-]{0,63}")
+DEFAULT_METHOD = "tuned"
 HEADER = "# The whole config of this run, as hybridflow resolved it.\n"
 
 
@@ -50,18 +56,32 @@ def method_name(name: str) -> str:
 class TargetFrom(Settings):
     """Where a comparison takes its target accuracy from."""
 
-    method: str = Field(description="Runs all rounds first, for each seed.")
+    method: str = Field(description="A method or variant. Runs all rounds first, for each seed.")
     share: float = Field(
         0.95, gt=0, le=1, description="The target is this share of that run's best accuracy."
     )
 
-    _known_method = field_validator("method")(method_name)
+
+class FileOptions(Settings):
+    """The keys of a config file that say which experiments it describes. A run saves none."""
+
+    extends: str | None = Field(
+        None, description="A bundled scenario or another file, whose settings this file changes."
+    )
+    variants: dict[str, dict[str, Any]] = Field(
+        {}, description="Names for `--methods` and `method`, each with a method and its settings."
+    )
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(
+        {}, description="Keys, each with the values that `compare` runs, as with `--sweep`."
+    )
 
 
 class Experiment(Settings):
     """Everything that one run depends on."""
 
-    method: str = Field("tuned", description="A bundled method, or an import path.")
+    method: str = Field(
+        DEFAULT_METHOD, description="A bundled method, a variant or an import path."
+    )
     seed: int = Field(
         1, ge=0, lt=2**32, description="Decides the traffic, the data split and the first model."
     )
@@ -99,28 +119,78 @@ class Experiment(Settings):
         return HEADER + dump_yaml(self.tree())
 
 
-def load(source: str | Path, overrides: Sequence[str] = ()) -> Experiment:
-    """Read a file or a bundled scenario, apply `key=value` overrides, and derive what follows."""
-    path = find(source)
-    tree = read_config(path)
-    folders = [Path.cwd()] if path in SCENARIOS.values() else [path.resolve().parent, Path.cwd()]
-    _forget_derived(tree)
-    _anchor_files(tree, folders)
-    with blame(f"{source}: per_method"):
-        special = _per_method(tree.pop("per_method", None) or {})
-    for key, value in map(_parse_override, overrides):
+@dataclass(frozen=True)
+class Source:
+    """A config file with the files that it extends and the overrides, before it is checked."""
+
+    tree: Tree
+    per_method: dict[str, Tree]
+    options: FileOptions
+    #: Where relative names are looked up, in order.
+    folders: list[Path]
+    #: Whether a file of the user's own, and not a bundled scenario, sets the target accuracy.
+    states_target: bool
+
+    def spelling(self, name: str) -> str:
+        """A variant's or a bundled method's own spelling, or the import path that `name` is."""
+        return canonical(name, [*methods.METHODS, *self.options.variants], "method")
+
+
+def read(source: str | Path, overrides: Sequence[str] = ()) -> Source:
+    """Read a file or a bundled scenario, and apply `key=value` overrides."""
+    changes = [parse_override(text) for text in overrides]
+    tree: Tree = {}
+    folders, states_target = [Path.cwd()], False
+    for path, layer in reversed(_layers(source, dict(changes).get(("extends",), ABSENT))):
+        if path not in BUNDLED:
+            folders.insert(0, path.resolve().parent)
+            states_target |= get(layer, ("training", "target_accuracy")) is not ABSENT
+        _forget_derived(layer)
+        with blame(f"{source}: per_method"):
+            layer["per_method"] = _per_method(layer.get("per_method") or {})
+        with blame(f"{source}: variants"):
+            layer["variants"] = _variants(layer.get("variants") or {})
+        tree = merged(tree, {k: v for k, v in layer.items() if v is not None or k not in SECTIONS})
+    special, default = tree.pop("per_method"), tree.get("method", DEFAULT_METHOD)
+    sweep = tree.pop("sweep", None) or {}
+    if isinstance(sweep, dict):  # An override of a swept key leaves that key one value.
+        sweep = {".".join(k): values for k, values in leaves(sweep) if k not in dict(changes)}
+    for key, value in changes:
         _override(tree, special, key, value)
     _anchor_files(tree, [Path.cwd()])
+    with blame(f"{source}: variants"):
+        variants = _variants(tree.pop("variants", None) or {})
+    if str(default).lower() in {name.lower() for name in variants} - set(methods.METHODS):
+        default = DEFAULT_METHOD
+    for name, settings in variants.items():
+        settings.setdefault("method", name if name.lower() in methods.METHODS else default)
+    given = {"extends": tree.pop("extends", None), "sweep": tree.pop("sweep", sweep) or {}}
+    options = validate(FileOptions, given | {"variants": variants}, str(source))
+    return Source(tree, special, options, folders, states_target)
+
+
+def load(source: str | Path, overrides: Sequence[str] = ()) -> Experiment:
+    """The checked config of one run, with the values that follow from others."""
+    file = read(source, overrides)
+    tree, special, folders = file.tree, file.per_method, file.folders
+    if isinstance(name := tree.get("method"), str):
+        with blame(f"{source}: method"):
+            name = file.spelling(name)
+        if settings := file.options.variants.get(name):
+            source = f"{source}: variants.{name}"
+            _anchor_files(settings, folders)
+            for key, value in leaves(settings):
+                _override(tree, special, key, value)
     for name in SECTIONS:
         if tree.get(name) is None:
             tree[name] = {}
     tree["per_method"] = special
 
     general = validate(Experiment, tree, str(source))
-    variants = {name: _with(tree, settings, folders) for name, settings in special.items()}
-    for name, variant in variants.items():
-        validate(Experiment, variant, f"{source}: per_method.{name}")
-    given, tree = tree, variants.get(general.method, tree)
+    by_method = {name: _with(tree, settings, folders) for name, settings in special.items()}
+    for name, its_tree in by_method.items():
+        validate(Experiment, its_tree, f"{source}: per_method.{name}")
+    given, tree = tree, by_method.get(general.method, tree)
     tree["import_from"] = extend_import_path(_texts(tree), [*general.import_from, *folders])
     config = validate(Experiment, tree, str(source))
 
@@ -161,7 +231,34 @@ def extend_import_path(names: Iterable[str], folders: Iterable[Path]) -> list[Pa
     return homes
 
 
-def _parse_override(text: str) -> tuple[Key, Any]:
+def anchored(dotted: str, value: Any, folders: Sequence[Path]) -> Any:
+    """A key's value, made absolute if it is a file's name."""
+    tree: Tree = {}
+    put(tree, split(dotted), value)
+    _anchor_files(tree, folders)
+    return get(tree, split(dotted))
+
+
+def _layers(source: str | Path, base: Any) -> list[tuple[Path, Tree]]:
+    """A file and those that it extends, in that order. `base` replaces the first's `extends`."""
+    layers: dict[Path, Tree] = {}
+    path = find(source)
+    layer = read_config(path)
+    while True:
+        layers[path] = layer
+        _anchor_files(layer, [path.resolve().parent] * (path not in BUNDLED) + [Path.cwd()])
+        name, base = layer.get("extends") if base is ABSENT else base, ABSENT
+        if not isinstance(name, str):
+            return list(layers.items())
+        with blame(f"{source}: extends"):
+            path = find(name)
+            if any(map(path.samefile, layers)):
+                raise InputError(f"{path} extends itself")
+            layer = read_config(path)
+
+
+def parse_override(text: str) -> tuple[Key, Any]:
+    """The key and the value of `key=value`."""
     dotted, equals, value = text.partition("=")
     key = split(dotted.strip())
     if not equals or not all(key):
@@ -190,24 +287,44 @@ def _override(tree: Tree, special: dict[str, Tree], key: Key, value: Any) -> Non
 
 def _per_method(given: Any) -> dict[str, Tree]:
     """Each method's own settings as a tree, under the method's proper name."""
-    if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
-        raise InputError("should give each method a section, as in {tuned: {training.codec: none}}")
+    trees = _named_trees(given, SECTIONS, "method a section, as in {tuned: {training.codec: none}}")
     special: dict[str, Tree] = {}
+    for name, tree in trees.items():
+        special = merged(special, {method_name(name): tree})
+    return special
+
+
+def _variants(given: Any) -> dict[str, Tree]:
+    """Each variant's settings as a tree."""
+    example = "name a section, as in {float32: {method: tuned, training.codec: none}}"
+    variants = _named_trees(given, ("method", *SECTIONS), example)
+    for name in variants:
+        if not VARIANT_NAME.fullmatch(name):
+            raise InputError(f"'{name}': a name has up to 64 letters, digits and any of _ . + -")
+        if sum(other.lower() == name.lower() for other in variants) > 1:
+            raise InputError(f"'{name}' is there twice, in different letter case")
+    return variants
+
+
+def _named_trees(given: Any, sections: Sequence[str], example: str) -> dict[str, Tree]:
+    if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()):
+        raise InputError(f"should give each {example}")
+    trees: dict[str, Tree] = {str(name): {} for name in given}
     for name, settings in given.items():
         for key, value in leaves(settings):
-            if key[0] not in SECTIONS:
-                raise InputError(f"{name}: unknown section '{key[0]}'; {suggest(key[0], SECTIONS)}")
-            put(special.setdefault(method_name(str(name)), {}), key, value)
-    return special
+            if key[0] not in sections:
+                raise InputError(f"{name}: unknown section '{key[0]}'; {suggest(key[0], sections)}")
+            put(trees[str(name)], key, value)
+    return trees
 
 
 def _with(tree: Tree, settings: Tree, folders: Sequence[Path]) -> Tree:
     _anchor_files(settings, folders)
-    variant = copy.deepcopy(tree)
+    changed = copy.deepcopy(tree)
     for key, value in leaves(settings):
         if value != {}:
-            put(variant, key, value)
-    return variant
+            put(changed, key, value)
+    return changed
 
 
 def _forget_derived(tree: Tree) -> None:
@@ -225,8 +342,12 @@ def _anchor_files(tree: Tree, folders: Sequence[Path]) -> None:
     for key in map(split, FILE_KEYS):
         if isinstance(name := get(tree, key), str) and name:
             found = locate(name, folders)
-            if key != ("network", "topology") or found.is_file():
+            if ".".join(key) not in NAME_OR_FILE_KEYS or found.is_file():
                 put(tree, key, str(found))
+    links = get(tree, ("network", "links"))
+    for link in links if isinstance(links, list) else ():
+        if isinstance(trace := get(link, ("trace",)), str):
+            link["trace"] = str(locate(trace, folders))
     if isinstance(listed := tree.get("import_from"), list):
         tree["import_from"] = [folders[0] / str(folder) for folder in listed]
 

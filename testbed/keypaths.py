@@ -37,6 +37,13 @@ def put(tree: Tree, key: Key, value: Any) -> None:
     tree[key[-1]] = value
 
 
+def merged(base: Any, changes: Any) -> Any:
+    """`base` with `changes` laid over it, section by section. An empty section changes nothing."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {name: merged(base.get(name), value) for name, value in changes.items()}
+
+
 def leaves(tree: Tree, prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
     """Each value that is not a section, with its path. Dotted keys count as paths."""
     for name, value in tree.items():

@@ -55,6 +55,8 @@ def outcome(config: Experiment, summary: dict[str, Any]) -> str:
     ending = f"{summary['rounds']} rounds, final accuracy {percent(summary['final_accuracy'])}"
     if target is None:
         return f"Finished: {ending}."
+    if reached_s is None and (window := config.training.target_window) > 1:
+        return f"The mean over {window} rounds did not reach {percent(target)}: {ending}."
     if reached_s is None:
         return f"Did not reach {percent(target)}: {ending}."
     return f"Reached {percent(target)} after {reached_s:.1f} {seconds}: {ending}."

@@ -18,19 +18,21 @@ from hybridflow_utils.errors import InputError
 from testbed import outline
 from testbed.outline import Outline, Switch
 from testbed.report.results import PHASES, PREDICTED, Run
+from testbed.report.round_ends import round_ends
 from testbed.report.standings import Standing
 
-#: Seeds after the first are left out once the page's data has passed this size.
+#: Runs after the first two are left out once the page's data has passed this size.
 BUDGET_BYTES = 4 * 2**20
 
 
 def pack(ranking: Sequence[Standing]) -> list[dict[str, str]]:
     """For each run that fits, its name, and its data as base64 of gzipped JSON."""
     packed: list[dict[str, str]] = []
-    for runs in itertools.zip_longest(*(standing.runs for standing in ranking)):
-        if sum(len(one["data"]) for one in packed) > BUDGET_BYTES:
+    by_seed = itertools.zip_longest(*(standing.runs for standing in ranking))
+    for run in filter(None, itertools.chain.from_iterable(by_seed)):
+        if len(packed) >= 2 and sum(len(one["data"]) for one in packed) > BUDGET_BYTES:
             break
-        packed += [{"name": run.name, "data": _encode(_data(run))} for run in runs if run]
+        packed.append({"name": run.name, "data": _encode(_data(run))})
     return packed
 
 
@@ -39,15 +41,20 @@ def _encode(data: dict[str, Any]) -> str:
 
 
 def _data(run: Run) -> dict[str, Any]:
-    """Tasks are columns, with times in whole ticks. An unfinished task has its predicted times."""
+    """Tasks are columns, with times in whole ticks. An unmeasured task has its predicted times."""
     rounds, tasks = run.rounds.drop_duplicates("round"), run.tasks
     began_s = (rounds["end_s"] - rounds["duration_s"]).set_axis(rounds["round"])
-    tasks = tasks[tasks["round"].isin(began_s.index)]
+    tasks = tasks[tasks["round"].isin(began_s.index)].reset_index(drop=True)
+    tasks["start_s"] = tasks.get("start_s", np.nan)
+    tasks["start_s"] = tasks["start_s"].fillna(tasks["round"].map(began_s))
+    tasks["outcome"] = tasks.get("outcome", "")
+    outcomes = tasks["outcome"].fillna("").astype(str).astype("category").cat
     tick_s = 10.0 ** (math.floor(math.log10(max(rounds["duration_s"].median(), 1e-3))) - 2)
     clients = sorted(tasks["client"].unique(), key=_natural)
-    unfinished = tasks[PHASES].isna().all(axis=1)
-    times_s = tasks[PHASES].mask(unfinished, tasks[PREDICTED].set_axis(PHASES, axis=1), axis=0)
-    times_s["delay_s"] = tasks.get("start_s", np.nan) - tasks["round"].map(began_s)
+    unmeasured = tasks[PHASES].isna().all(axis=1)
+    times_s = tasks[PHASES].mask(unmeasured, tasks[PREDICTED].set_axis(PHASES, axis=1), axis=0)
+    times_s["delay_s"] = tasks["start_s"] - tasks["round"].map(began_s)
+    times_s["predicted_s"] = tasks[PREDICTED].sum(axis=1, skipna=False)
     columns = (
         (times_s.clip(lower=0) / tick_s)
         .round()
@@ -57,17 +64,21 @@ def _data(run: Run) -> dict[str, Any]:
             round=began_s.index.get_indexer(tasks["round"]),
             client=pd.Index(clients).get_indexer(tasks["client"]),
             asynchronous=(tasks["mode"] == "async").astype(int),
-            unfinished=unfinished.astype(int),
+            unmeasured=unmeasured.astype(int),
+            outcome=outcomes.codes,
         )
     )
     return {
         "simulated": run.summary.backend == "sim",
         "tick_s": tick_s,
         "clients": clients,
+        "outcomes": outcomes.categories.tolist(),
+        "deadline_s": run.setting("training.deadline_s"),
         "rounds": {
             "number": rounds["round"].tolist(),
             "began_s": began_s.tolist(),
             "duration_s": rounds["duration_s"].tolist(),
+            **round_ends(rounds, tasks, run.setting("training.deadline_s")),
         },
         "tasks": {name: column.tolist() for name, column in columns.items()},
         "network": _network(run.folder, clients),

@@ -1,6 +1,8 @@
 """The files of a run or a comparison, read and checked."""
 
+import math
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,12 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
-from flserver.results.rows import FORMAT, time_to_target
+from flserver.results.rows import FORMAT, time_to_target, window_means
 from hybridflow_utils.config_files import MAX_FILE_BYTES, read_config, read_json, validate
 from hybridflow_utils.errors import InputError
-from testbed import outline
+from testbed import entry, outline
+from testbed.config import SECTIONS, Experiment
+from testbed.entry import Entry
 from testbed.folder import is_finished
 from testbed.keypaths import ABSENT, Key, get, leaves, split
 from testbed.outline import Outline
@@ -20,21 +24,30 @@ MAX_TABLE_BYTES = 2**30
 PHASES = ["s2c_s", "compute_s", "c2s_s"]
 PREDICTED = [f"predicted_{phase}" for phase in PHASES]
 ROUND_COUNTS = ["round", "end_s", "duration_s", "n_sync", "n_async", "n_merged_late"]
+#: The tables round to this.
+PRECISION = 1e-6
+#: Settings that say how to use the machine or when to stop, and change no round of a run.
+NEUTRAL_KEYS = {
+    *("client.workers", "training.rounds", "training.max_time_s", "training.target_accuracy"),
+    *("training.client_wait_s", "training.metrics_port"),
+    *("controller.listen", "controller.metrics_host", "controller.metrics_port"),
+}
 
 
 class Summary(BaseModel):
-    """What a report uses of summary.json."""
+    """What a report uses of summary.json. Its other figures go to results.csv."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
 
     format: int = FORMAT
     method: str
     backend: str | None = None
     seed: int = 0
+    codec: Any = None
+    link_capacities: str | None = None
     clients: int | None = None
     target_accuracy: float | None = None
     time_to_target_s: float | None = None
-    final_accuracy: float | None = None
     mean_round_s: float | None = None
     comm_mae_s: float | None = None
     compute_mae_s: float | None = None
@@ -43,26 +56,56 @@ class Summary(BaseModel):
     tasks_overran: int = 0
     updates_refused: int = 0
     tasks_failed: int = 0
+    controller_faults: int = 0
+    rounds_unrouted: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """One run's folder. `config` is empty for a run that the library wrote."""
 
+    name: str
     folder: Path
     config: dict[str, Any]
     summary: Summary
+    entry: Entry
     rounds: pd.DataFrame
     tasks: pd.DataFrame
     outline: Outline | None
+    finished: bool
 
     @property
-    def name(self) -> str:
-        return f"{self.summary.method}-{self.summary.seed}"
+    def method(self) -> str:
+        """The variant's name, or else the method's."""
+        return self.entry.method
+
+    @property
+    def seed(self) -> int:
+        return self.summary.seed
+
+    @property
+    def point(self) -> str:
+        """The swept keys with this run's values. Empty without a sweep."""
+        return entry.describe(self.entry.sweep)
 
     def setting(self, dotted: str) -> Any:
         """A value of the config, or None."""
         return _setting(self.config, dotted)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """By dotted key, what two runs must share to be seeds of one experiment.
+
+        A key that an earlier release did not write has its default.
+        """
+        settings = _defaults() | _flat(self.config) | {"method": self.summary.method}
+        if "controller.links" in (self.setting("derived") or ()):
+            del settings["controller.links"]  # A seed may draw the capacities.
+        if self.summary.codec and not settings.get("training.codec"):
+            settings["training.codec"] = self.summary.codec
+        if not self.setting("target_from"):  # Otherwise each seed has a target of its own.
+            settings["training.target_accuracy"] = self.target
+        return settings
 
     @property
     def own_keys(self) -> list[Key]:
@@ -71,9 +114,52 @@ class Run:
         return [key for key, _ in leaves(own)] if isinstance(own, dict) else []
 
     @property
+    def window(self) -> int:
+        """How many evaluations' mean is set against the target."""
+        return self.setting("training.target_window") or 1
+
+    @cached_property
+    def curve(self) -> list[tuple[float, float]]:
+        """The time and the accuracy of each evaluation."""
+        scored = self.rounds.dropna(subset="accuracy")
+        return list(zip(scored["end_s"], scored["accuracy"], strict=True))
+
+    @cached_property
+    def best_accuracy(self) -> float | None:
+        """The best mean over the window."""
+        return max((mean for _, mean in window_means(self.curve, self.window)), default=None)
+
+    @property
     def target(self) -> float | None:
         """The accuracy that the run is judged against."""
+        if share := self.entry.target_share:
+            best = self.best_accuracy if self.finished else None
+            return math.floor(share * (best or 0) * 10**6) / 10**6 or None
         return self.summary.target_accuracy or self.setting("training.target_accuracy")
+
+    @cached_property
+    def time_to_target_s(self) -> float | None:
+        """None short of the target. A run that stopped at a target of its own says when."""
+        if self.finished and not self.entry.target_share:
+            return self.summary.time_to_target_s
+        return time_to_target(self.curve, self.target and self.target - 1e-12, self.window)
+
+    @property
+    def end_s(self) -> float:
+        return float(self.rounds["end_s"].max())
+
+    @property
+    def time_or_bound_s(self) -> float:
+        """The time to the target or, for a run that stopped short of it, a lower bound on that."""
+        return self.end_s if self.time_to_target_s is None else self.time_to_target_s
+
+    def end_of_round_s(self, number: int) -> float:
+        """When that round ended, or the last one if there were fewer."""
+        return float(self.rounds["end_s"].iloc[:number].max())
+
+    def accuracy_at(self, time_s: float) -> float | None:
+        """The last evaluation up to that time."""
+        return next((value for at_s, value in reversed(self.curve) if at_s <= time_s), None)
 
 
 @dataclass(frozen=True)
@@ -91,16 +177,21 @@ def read_results(folder: Path) -> Results:
         raise InputError(f"{folder}: is not a folder")
     if (folder / "rounds.csv").exists() or is_finished(folder):
         run = read_run(folder)
-        return Results(folder, [run], [] if is_finished(folder) else [run.name])
+        return Results(folder, [run], [] if run.finished else [run.name])
     places = sorted(path.parent for path in folder.glob("*/rounds.csv"))
-    runs = [read_run(place) for place in places if is_finished(place)]
+    runs = [read_run(place, place.name) for place in places if is_finished(place)]
     if not runs:
         raise InputError(f"{folder}: holds no rounds.csv, and no folder of a finished run")
     return Results(folder, runs, [place.name for place in places if not is_finished(place)])
 
 
-def read_run(folder: Path) -> Run:
-    """Read one run's folder."""
+def same_target(one: float | None, other: float | None) -> bool:
+    """Whether two targets are equal, but for the tables' rounding."""
+    return abs((one or 0) - (other or 0)) <= 2 * PRECISION
+
+
+def read_run(folder: Path, name: str | None = None) -> Run:
+    """Read one run's folder. Without `name`, the run is called by its method and seed."""
     config = read_config(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
     summary = _read_summary(folder / "summary.json") if is_finished(folder) else None
     rounds = _read_table(folder / "rounds.csv", ROUND_COUNTS, ["accuracy"], [])
@@ -109,8 +200,20 @@ def read_run(folder: Path) -> Run:
     tasks = _read_table(folder / "tasks.csv", ["round"], PHASES + PREDICTED, ["client", "mode"])
     # The CSV guards a name that starts like a formula with an apostrophe.
     tasks["client"] = tasks["client"].str.replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
-    summary = summary or _summary_so_far(folder, config, rounds)
-    return Run(folder, config, summary, rounds, tasks, outline.read(folder))
+    finished, summary = summary is not None, summary or _summary_so_far(folder, config, rounds)
+    role = entry.read(folder) or Entry(method=summary.method)
+    name = name or f"{role.method}-{summary.seed}"
+    return Run(name, folder, config, summary, role, rounds, tasks, outline.read(folder), finished)
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    values = {".".join(key): value for key, value in leaves(config) if key[0] in SECTIONS}
+    return {k: v for k, v in values.items() if k not in NEUTRAL_KEYS and v != {}}
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return _flat(Experiment().tree())
 
 
 def _setting(config: dict[str, Any], dotted: str) -> Any:
@@ -126,16 +229,10 @@ def _read_summary(path: Path) -> Summary:
 
 
 def _summary_so_far(folder: Path, config: dict[str, Any], rounds: pd.DataFrame) -> Summary:
-    scored = rounds.dropna(subset="accuracy")
-    target = _setting(config, "training.target_accuracy")
-    window = _setting(config, "training.target_window") or 1
-    curve = zip(scored["end_s"], scored["accuracy"], strict=True)
     known = {
         "method": config.get("method", folder.resolve().name),
         "seed": config.get("seed", 0),
         "backend": _setting(config, "network.backend"),
-        "time_to_target_s": time_to_target(curve, target, window),
-        "final_accuracy": None if scored.empty else scored["accuracy"].iloc[-1],
         "mean_round_s": rounds["duration_s"].mean(),
     }
     return validate(Summary, known, str(folder / "config.yaml"))

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from flserver import methods
 from hybridflow_utils.config_files import sections_in
-from testbed.config import SECTIONS, Experiment
+from testbed.config import SECTIONS, Experiment, FileOptions
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "config.md"
 MARK = "<!-- `make docs` writes the rest of this page from the config models. -->\n"
@@ -39,7 +39,7 @@ def table(title, lines):
 
 
 def page():
-    parts = [table("## Top level", rows(Experiment, skip=SECTIONS))]
+    parts = [table("## Top level", [*rows(Experiment, skip=SECTIONS), *rows(FileOptions)])]
     for name in SECTIONS:
         parts.append(table(f"## `{name}`", rows(Experiment.model_fields[name].annotation)))
     parts.append("\n## `training.options`, by method")

@@ -27,3 +27,13 @@ def hybridflow(monkeypatch, capsys):
         return Ended(ending.value.code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def plain_reports(monkeypatch):
+    """Spare the drawing, which has tests of its own."""
+
+    def write(results):
+        (results.folder / "report.html").write_text("")
+
+    monkeypatch.setattr("testbed.report.write_page", write)

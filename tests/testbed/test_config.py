@@ -6,7 +6,7 @@ import yaml
 
 from controller import config as controller_config
 from hybridflow_utils.errors import InputError
-from testbed.config import SCENARIOS, Experiment, load
+from testbed.config import SCENARIOS, Experiment, FileOptions, load
 from testbed.emulation.job import EmulationJob, User
 from tests.support import config_reference
 
@@ -89,6 +89,14 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("per_method: {fedasync: {training.rounds: x}}", "per_method.fedasync: training.rounds"),
         ("per_method: {fedasync: {seed: 2}}", "unknown section 'seed'"),
         ("per_method: [tuned]", "per_method: should give each method a section"),
+        ("variants: {a: {seed: 2}}", "variants: a: unknown section 'seed'"),
+        ("variants: {a b: {}}", "variants: 'a b': a name has"),
+        ("variants: {a: {}, A: {}}", "twice"),
+        ("method: a\nvariants: {a: {training.rounds: x}}", "variants.a: training.rounds"),
+        ("method: flaot\nvariants: {float: {}}", "did you mean 'float'?"),
+        ("sweep: {training.rounds: 3}", "sweep.training.rounds: should be a valid list"),
+        ("extends: e1-smal", "extends: e1-smal: no such file or bundled scenario; did you mean"),
+        ("extends: config.yaml", "extends itself"),
         ("network:\n\tbackend: sim", "line 2"),
         ("- a list", "key: value"),
         ("seed: !!python/object/apply:os.getpid []", "line 1"),
@@ -170,7 +178,10 @@ def test_an_emulated_runs_processes_get_the_config_as_it_is():
 
 
 def test_the_controller_takes_an_experiments_file_and_no_other_key_beside_its_section():
-    assert set(controller_config.EXPERIMENT_KEYS) == set(Experiment.model_fields)
+    assert set(controller_config.EXPERIMENT_KEYS) == {
+        *Experiment.model_fields,
+        *FileOptions.model_fields,
+    }
     whole = load("demo", ["network.capacity_mbps=7"]).to_yaml()
     assert controller_config.load(file(whole)).capacity_mbps == 7
     with pytest.raises(InputError, match=r"config\.yaml: .*: 'capacity_mbps', 'schedular'; indent"):
@@ -215,6 +226,35 @@ def test_an_override_wins_over_per_method_and_can_set_it():
     assert config.training.options == {"alpha": 0.5, "a": 2}
 
 
+VARIANTS = """\
+method: hybridflow
+per_method: {tuned: {training.codec: int8, training.rounds: 7}}
+variants:
+  Float32: {method: tuned, training.codec: none}
+  eager: {training: {options: {lam: 0.1}}}
+  fedasync: {training.options.alpha: 0.2}
+"""
+
+
+def test_a_variant_is_a_method_whose_settings_win_over_per_method_and_overrides():
+    path = file(VARIANTS)
+    config = load(path, ["method=float32", "training.codec=int4"])
+    assert (config.method, config.training.codec, config.training.rounds) == ("tuned", "none", 7)
+    assert load(file(config.to_yaml(), "saved.yaml")) == config
+    config = load(path, ["method=eager", "variants.eager.training.options.delta=0.3"])
+    assert (config.method, config.training.options) == ("hybridflow", {"lam": 0.1, "delta": 0.3})
+    assert load(path, ["method=fedasync"]).method == "fedasync"
+
+
+def test_a_file_extends_another_whose_paths_start_from_its_own_folder():
+    topology = file(json.dumps(RING), "shared/ring.json")
+    file("extends: demo\nnetwork: {topology: ring.json, clients: 3}", "shared/base.yaml")
+    path = file("extends: ../shared/base.yaml\ntraining: {rounds: 3}\nclient:", "mine/a.yaml")
+    changes = [f"network.topology={topology}", "network.clients=3", "training.rounds=3"]
+    assert load(path) == load("demo", changes)
+    assert load(path, ["extends=e1-small"]) == load("e1-small", ["training.rounds=3"])
+
+
 def test_an_import_path_resolves_beside_the_config_and_from_its_saved_copy():
     source = "from flserver.methods.synchronous import FreeCapacity\nclass Mine(FreeCapacity): ..."
     file(source, "study/lab_code/mine.py")
@@ -238,4 +278,6 @@ def test_the_reference_page_is_in_step_with_the_models():
 
 def test_the_examples_on_the_reference_page_load():
     blocks = config_reference.PAGE.read_text(encoding="utf-8").split("```yaml\n")[1:]
-    assert [load(file(block.partition("```")[0])).seed for block in blocks] == [1, 1]
+    assert (
+        [load(file(block.partition("```")[0])).seed for block in blocks] == [1] * len(blocks) != []
+    )

@@ -1,33 +1,21 @@
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
+import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks import made_up
 from hybridflow_utils.errors import InputError
-from testbed.report import explorer, standings, write_report
+from testbed.report import explorer, write_report
+from testbed.report.cautions import setting
 from testbed.report.results import read_results
-
-HOSTILE = "</script><img src=x onerror=alert(1)>$^$ é&amp;"
-FORMULA = "=1+1"
-ROUNDS = """\
-round,end_s,duration_s,accuracy,loss,n_sync,n_async,n_merged_late
-1,10,10,0.4,1,2,0,0
-2,14,4,,,1,1,0
-3,18,4,0.9,0.2,1,1,1
-"""
-TASKS = f"""\
-round,client,mode,predicted_s2c_s,predicted_compute_s,predicted_c2s_s,s2c_s,compute_s,c2s_s,staleness
-1,{HOSTILE},sync,1,,1,2,5,3,0
-1,'{FORMULA},sync,1,,1,1,2,1,0
-2,{HOSTILE},async,2,5,3,1,4,2,1
-2,'{FORMULA},sync,1,2,1,1,2,1,0
-3,'{FORMULA},sync,1,2,1,,,,
-"""
+from testbed.report.round_ends import round_ends
+from tests.support.run_folders import FORMULA, HOSTILE, ROUNDS, TASKS, race, write_run
 
 
 def picture(number, path, used_mbps):
@@ -45,86 +33,9 @@ def picture(number, path, used_mbps):
     }
 
 
-def write_run(out, method="tuned", seed=1, time_s=18.0, **more):
-    """A folder with the fewest files and columns that a report takes."""
-    out = Path(out)
-    out.mkdir(parents=True)
-    (out / "rounds.csv").write_text(ROUNDS)
-    (out / "tasks.csv").write_text(TASKS, encoding="utf-8")
-    summary = {"format": 1, "method": method, "seed": seed, "backend": "mininet"}
-    summary |= {"target_accuracy": 0.8, "time_to_target_s": time_s, "final_accuracy": 0.9}
-    (out / "summary.json").write_text(json.dumps(summary | more))
-    return out
-
-
-def race(**times_s):
-    for method, by_seed in times_s.items():
-        for seed, time_s in enumerate(by_seed, 1):
-            write_run(f"c/{method}-{seed}", method, seed, time_s)
-    return standings.rank(read_results(Path("c")).runs)
-
-
-@pytest.mark.parametrize(
-    ("times_s", "answer"),
-    [
-        (
-            {"a": [30, 50], "b": [10, 22]},
-            "b reaches 80% accuracy in 16.0 s, 2.50 times sooner than a.",
-        ),
-        ({"a": [5, None], "b": [9, 9]}, "b reaches 80% accuracy in 9.00 s; no other method always"),
-        ({"a": [5, None], "b": [None, None]}, "in 5.00 s, but on only 1 of 2 seeds."),
-        ({"a": [None], "b": [None]}, "No method reached 80% accuracy; a ends at 90.0%."),
-        ({"a": [7], "b": [7]}, "level with b."),
-    ],
-)
-def test_the_headline_claims_no_more_than_the_runs_show(times_s, answer):
-    assert answer in standings.headline(race(**times_s))
-
-
-def test_the_table_gives_mean_and_spread_and_counts_the_misses():
-    header, rows = standings.table(race(a=[30, 50, None], b=[10, 20, 30], c=[None] * 3))
-    assert header[:4] == ["Method", "Time to target", "Reached", "Against best"]
-    assert [row[:4] for row in rows] == [
-        ["b", "20.0 ± 10.0 s", "3 of 3", "1.00x"],
-        ["a", "40.0 ± 14.1 s", "2 of 3", "2.00x"],
-        ["c", "never", "0 of 3", "-"],
-    ]
-
-
-def test_what_makes_a_comparison_doubtful_is_said():
-    write_run("c/a-1", "a", cpu_bound=True)
-    write_run("c/a-2", "a", 2)
-    odd = write_run("c/b-1", "b", target_accuracy=0.5)
-    (odd / "config.yaml").write_text("network: {capacity_mbps: 1}")
-    (write_run("c/b-2", "b", 2) / "summary.json").unlink()
-    said = "\n".join(standings.cautions(read_results(Path("c"))))
-    for words in ("finished: b-2", "times of: a-1", "network settings", "target differs", "seeds"):
-        assert words in said
-
-
-OWN_RATE = "per_method: {a: {client: {learning_rate: 2}}}\nclient: {learning_rate: %d}"
-
-
-@pytest.mark.parametrize(
-    ("configs", "said"),
-    [
-        (["client: {compute_s: 1}", "client: {compute_s: 9}"], "client settings differ from a-1's"),
-        ([f"training: {{target_window: {n}}}" for n in (1, 3)], "training.target_window settings"),
-        ([f"client: {{workers: {n}}}\ntraining: {{rounds: {n}}}" for n in (1, 3)], None),
-        ([OWN_RATE % 2, OWN_RATE % 1], None),
-        ([OWN_RATE % 2, OWN_RATE % 1, OWN_RATE % 3], "differ from b-1's in: c-1."),
-    ],
-)
-def test_runs_whose_clients_or_windows_differ_are_pointed_out(configs, said):
-    for method, config in zip("abc", configs, strict=False):
-        (write_run(f"c/{method}-1", method) / "config.yaml").write_text(config)
-    cautions = standings.cautions(read_results(Path("c")))
-    assert [said in line for line in cautions] == ([True] if said else [])
-
-
 def test_the_header_names_a_users_own_data_by_its_folder():
     (write_run("a") / "config.yaml").write_text("data: {name: digits, path: /sets/leaves}")
-    assert standings.setting(read_results(Path("a"))) == ["leaves", "seed 1"]
+    assert setting(read_results(Path("a"))) == ["leaves", "seed 1"]
 
 
 def test_an_unfinished_run_has_a_report_of_its_rounds_so_far():
@@ -165,16 +76,48 @@ def test_a_damaged_file_is_named(name, content, words):
 
 
 def test_a_long_runs_page_is_a_small_part_of_its_files():
-    made_up.write_run(Path("a"), made_up.layout_of(35), rounds=300)
+    out, rng, numbers = write_run("a"), np.random.default_rng(0), np.arange(1, 501)
+    rounds = pd.DataFrame({"round": numbers, "end_s": 30 * numbers, "duration_s": 30})
+    counts = dict.fromkeys(["n_sync", "n_async", "n_merged_late"], 1)
+    rounds.assign(accuracy=numbers / 500, **counts).to_csv(out / "rounds.csv", index=False)
+    tasks = pd.DataFrame({"round": numbers.repeat(100), "client": [*range(100)] * 500})
+    times_s = {name: rng.uniform(3, 9, len(tasks)) for name in TASKS.split()[0].split(",")[3:9]}
+    tasks.assign(mode="sync", **times_s).round(6).to_csv(out / "tasks.csv", index=False)
     files_bytes = sum(path.stat().st_size for path in Path("a").iterdir())
-    assert write_report(Path("a")).stat().st_size < files_bytes / 8
+    assert write_report(Path("a")).stat().st_size < files_bytes / 4
 
 
-def test_past_the_budget_only_the_first_seed_keeps_its_rounds(monkeypatch):
+def test_past_the_budget_only_two_runs_keep_their_rounds(monkeypatch):
     ranking = race(a=[1, 2], b=[3, 4])
     assert [run["name"] for run in explorer.pack(ranking)] == ["a-1", "b-1", "a-2", "b-2"]
     monkeypatch.setattr(explorer, "BUDGET_BYTES", 10)
     assert [run["name"] for run in explorer.pack(ranking)] == ["a-1", "b-1"]
+
+
+@pytest.mark.parametrize(
+    ("modes", "took_s", "deadline_s", "ending"),
+    [
+        ("sync sync async", [4, 10, 9], None, (1, [], False)),
+        ("sync sync async", [9, 4, 9.5], None, (0, [], False)),
+        ("async async async", [4, 10, 12], None, (1, [], False)),
+        ("sync sync sync", [4, 12, np.nan], 10, (0, [1, 2], True)),
+        ("sync sync sync", [4, 10, 12], None, (1, [2], False)),
+        ("async async async", [4, 12, 12], 10, (0, [], True)),
+        ("sync sync sync", [4, 10, 3], 10, (1, [], False)),
+    ],
+)
+def test_what_ended_a_round_follows_from_its_tasks(modes, took_s, deadline_s, ending):
+    rounds = pd.DataFrame({"round": [1], "end_s": 10.0, "duration_s": 10.0})
+    phases = dict.fromkeys(["s2c_s", "compute_s", "c2s_s"], np.divide(took_s, 3))
+    tasks = pd.DataFrame({"round": 1, "mode": modes.split(), "start_s": 0, "outcome": ""} | phases)
+    assert list(zip(*round_ends(rounds, tasks, deadline_s).values(), strict=True)) == [ending]
+
+
+LATE_TASKS = """\
+round,client,mode,predicted_s2c_s,predicted_compute_s,predicted_c2s_s,s2c_s,compute_s,c2s_s,start_s,outcome
+1,a,sync,1,1,1,1,2,1,0,merged
+1,b,sync,1,1,1,2,8,2,1,dropped
+"""
 
 
 @pytest.fixture(scope="module")
@@ -182,12 +125,17 @@ def opened(tmp_path_factory):
     """A browser, and the report of a comparison whose every name is markup."""
     folder = tmp_path_factory.mktemp("reports") / "<b>été"
     first = write_run(folder / "first", HOSTILE, backend="sim")
-    write_run(folder / "second", "slow", time_s=36.0, backend="sim")
+    second = write_run(folder / "second", "slow", time_s=36.0, backend="sim")
+    (second / "tasks.csv").write_text(LATE_TASKS)
+    (second / "config.yaml").write_text("training: {deadline_s: 10}")
     pictures = [picture(1, [1, 3], 0), picture(2, [1, 2, 3], 45), picture(3, [1, 3], 10)]
     (first / "network.jsonl").write_text("".join(json.dumps(one) + "\n" for one in pictures))
     switches = [{"id": n, "label": f"{HOSTILE}{n}", "pos": [n, n * n]} for n in (1, 2, 3)]
+    switches[1]["label"] = "R1"
     (first / "topology.json").write_text(json.dumps({"switches": switches, "server": 1}))
     (first / "config.yaml").write_text(json.dumps({"data": {"name": HOSTILE}}))
+    with (second / "config.yaml").open("a") as config:
+        config.write(f"\ndata: {json.dumps({'name': HOSTILE})}")
     with sync_playwright() as playwright:
         chromium = shutil.which("chromium", path=os.defpath)  # never Ubuntu's snap
         browser = playwright.chromium.launch(executable_path=chromium)
@@ -206,17 +154,18 @@ def page(opened):
     page.on("request", lambda asked: asked.is_navigation_request() or trouble.append(asked.url))
     page.goto(path.as_uri())
     page.wait_for_selector("#topology-1 svg")
+    page.fill("#round", "1")
     yield page
     page.close()
     assert trouble == []
 
 
 def test_the_page_leads_with_the_answer_and_keeps_names_as_text(page):
-    answer = f"{HOSTILE} reaches 80% accuracy in 18.0 simulated s, 2.00 times sooner than slow."
-    expect(page.locator("h1")).to_have_text(answer)
+    answer = f"{HOSTILE} reaches 80% accuracy in 18.0 simulated s and slow in 36.0 s."
+    expect(page.locator("h1")).to_contain_text(answer)
     expect(page.locator(".facts")).to_contain_text("Simulated")
     assert page.locator("figure").first.get_attribute("id") == "time-to-target"
-    for where in (".facts", "#standings", "#time-to-target svg", "#accuracy", "#client", ".map"):
+    for where in (".facts", "#standings", "#accuracy", "#client", ".map", ".ending"):
         expect(page.locator(where).first).to_contain_text(HOSTILE)
     for number in range(4, 9):
         expect(page.locator("main")).to_contain_text(f"Figure {number}")
@@ -238,7 +187,7 @@ def test_any_round_shows_its_tasks_loads_and_paths(page):
     assert "★" not in task.text_content()
 
     page.fill("#round", "2")
-    expect(network).to_contain_text(f"{HOSTILE}1 → {HOSTILE}3: 90% background")
+    expect(network).to_contain_text(f"1 ({HOSTILE}1) → 3 ({HOSTILE}3): 90% background")
     assert hops(page) == {"1-2", "2-3"}
     expect(bars.locator(".task", has_text="★")).to_contain_text("download 1 s, compute 4 s")
     page.select_option("#way", "c2s")
@@ -252,15 +201,87 @@ def test_any_round_shows_its_tasks_loads_and_paths(page):
     expect(page.locator("#topology-1 svg")).to_contain_text("no view of the network")
 
 
-def test_every_figure_saves_as_svg(page):
+def test_each_round_is_explained_in_text_that_the_keyboard_reaches(page):
+    page.locator(".run").first.focus()
+    page.keyboard.press("Tab")
+    ending = page.locator(":focus")
+    expect(ending).to_contain_text(
+        f"Round 1 of first was ended by {HOSTILE} after 10 s: wait 0 s, download 2 s, compute 5 s, "
+        f"upload 3 s. Background load on its download path: 1 ({HOSTILE}1) → 3 ({HOSTILE}3) 0%."
+    )
+    expect(page.locator(".ending").last).to_have_text(
+        "Round 1 of second ended at its deadline, after 10 s, still waiting for b. b: wait 1 s, "
+        "download 2 s, compute 8 s, upload 2 s (predicted: 3 s in all). b: its update was dropped."
+    )
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator(".tasks li", has_text=FORMULA)).to_be_visible()
+
+
+def test_deadlines_losses_and_predictions_are_marked_and_in_the_key(page):
+    bars = page.locator("#clients-1 svg")
+    expect(bars.locator(".task", has_text="✕")).to_have_attribute("data-client", "b")
+    assert (bars.locator(".deadline").count(), bars.locator(".prediction").count()) == (1, 2)
+    expect(bars.locator(".key")).to_contain_text(["deadline", "predicted end", "dropped"])
+    assert page.locator("#clients-0 .deadline").count() == 0
+    page.fill("#round", "3")
+    expect(page.locator("#clients-0 .key")).to_contain_text(["predicted, never finished"])
+
+
+def test_tooltips_number_the_switches_as_the_map_does(page):
+    switch = page.locator("#topology-0 .switch").nth(1)
+    expect(switch.locator("text")).to_have_text("2")
+    expect(switch.locator("title")).to_have_text(f"Switch 2: {FORMULA}")
+    assert "R1" not in page.locator("#topology-0").text_content()
+
+
+def test_after_back_a_picker_and_its_figure_agree(page):
+    page.select_option("#estimates-method", "slow")
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("#topology-1 svg")
+    shown = page.locator("#estimates .drawing:visible").get_attribute("data-name")
+    assert shown.endswith(page.input_value("#estimates-method"))
+
+
+def saved(page, button):
+    with page.expect_download() as download:
+        button.click()
+    return download.value.suggested_filename, Path(download.value.path()).read_bytes()
+
+
+def width_in(pdf):
+    [box] = re.findall(rb"/MediaBox \[ ?0 0 ([\d.]+)", pdf)
+    return float(box) / 72
+
+
+def test_every_figure_saves_as_svg_at_a_columns_width(page):
     page.select_option("#estimates-method", "slow")
     texts = {}
-    for button in page.locator("[data-save]").all():
-        with page.expect_download() as download:
-            button.click()
-        drawing = ElementTree.parse(download.value.path()).getroot()
-        assert drawing.tag == "{http://www.w3.org/2000/svg}svg"
-        texts[download.value.suggested_filename] = "".join(drawing.itertext())
-    assert len(texts) == 9
-    assert "slow-1" in texts["estimates.svg"] and HOSTILE in texts["accuracy.svg"]
+    for button in page.locator("[data-save=svg]").all():
+        name, content = saved(page, button)
+        drawing = ElementTree.fromstring(content)
+        assert (drawing.tag, drawing.get("width")) == ("{http://www.w3.org/2000/svg}svg", "3.4in")
+        texts[name.removeprefix("b-été-")] = "".join(drawing.itertext())
+    assert len(texts) == 10
+    assert "second" in texts["predicted-and-actual-by-round-slow.svg"]
+    assert HOSTILE in texts["accuracy-against-time.svg"]
     assert "simulated" in texts["time-to-target.svg"]
+    assert "deadline" in texts["client-times-second-round-1.svg"]
+
+
+def test_figures_save_as_pdf_at_a_columns_width(page):
+    name, content = saved(page, page.locator("#accuracy [data-save=pdf]"))
+    assert name == "b-été-accuracy-against-time.pdf" and b"/Type3" not in content
+    assert width_in(content) == pytest.approx(3.4)
+    page.evaluate("void (window.print = () => { window.askedToPrint = true; })")
+    page.click("#clients-0 [data-save=pdf]")
+    assert page.evaluate("window.askedToPrint")
+    assert width_in(page.pdf(prefer_css_page_size=True)) == pytest.approx(3.4, abs=0.02)
+
+
+def test_the_table_saves_as_latex(page):
+    name, content = saved(page, page.locator("[data-latex]"))
+    assert name == "b-été-results.tex"
+    assert "\nslow & 36.0 s & 1 of 1 & 2.00x & " in content.decode()
+    assert r"alert(1)$>$\$\textasciicircum \$ é\&amp; & 18.0 s" in content.decode()

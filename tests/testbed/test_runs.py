@@ -1,6 +1,5 @@
-"""Whole runs and comparisons through the command, in the simulator."""
+"""Whole runs through the command, in the simulator."""
 
-import csv
 import itertools
 import json
 import os
@@ -8,46 +7,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean
 
 import pytest
-import yaml
 
 from flclient.workloads import data
-from flserver.errors import RunError
-from testbed import compare, doctor, report, simulation
+from testbed import doctor, simulation
 from tests.support import image_sets
+from tests.support.run_folders import contents, rows, saved, summary
 
 SHORT = ("network.backend=sim", "training.rounds=2", "client.workers=1", "--quiet")
-COMPARE = ("compare", "demo", *SHORT, "--out", "c")
+COMPARE = ("compare", "demo", *SHORT, "--out", "c", "--jobs", "1")
 FORMAT_1 = Path(__file__).with_name("format-1")
-
-
-@pytest.fixture
-def plain_reports(monkeypatch):
-    """Spare the drawing, which has tests of its own."""
-
-    def write(results):
-        (results.folder / "report.html").write_text("")
-
-    monkeypatch.setattr(report, "write_page", write)
-
-
-def rows(path):
-    with Path(path).open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def summary(folder):
-    return json.loads(Path(folder, "summary.json").read_bytes())
-
-
-def saved(folder):
-    return yaml.safe_load(Path(folder, "config.yaml").read_bytes())
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
 
 
 def ring(name, order=(0, 1, 2, 3)):
@@ -111,10 +81,11 @@ def test_a_copy_of_a_runs_config_does_not_make_its_folder_a_runs(hybridflow):
     assert refused.status == 2 and "topology.json would be overwritten" in refused.err
 
 
-def test_a_comparison_leaves_a_users_own_report_alone(hybridflow):
-    Path("report.html").write_text("mine")
+@pytest.mark.parametrize("name", ["report.html", "results.csv"])
+def test_a_comparison_leaves_a_users_own_file_alone(hybridflow, name):
+    Path(name).write_text("mine")
     refused = hybridflow("compare", "demo", *SHORT, "--methods", "tuned", "--out", ".")
-    assert refused.status == 2 and "report.html would be overwritten" in refused.err
+    assert refused.status == 2 and f"{name} would be overwritten" in refused.err
 
 
 def test_out_may_start_at_the_home_folder(hybridflow, plain_reports, monkeypatch, tmp_path):
@@ -232,63 +203,3 @@ def test_a_format_1_folder_keeps_opening(hybridflow):
     assert "hybridflow reaches 50% accuracy" in Path("old/report.html").read_text(encoding="utf-8")
     assert hybridflow("run", "old/config.yaml", "--out", "old", "--resume").status == 0
     assert contents("old").items() >= contents(FORMAT_1).items()
-
-
-def test_compare_sets_each_seeds_target_from_the_reference_method(hybridflow, plain_reports):
-    reference = ["training.target_accuracy=null", "target_from={method: shortest, share: 0.9}"]
-    lengths = ["training.rounds=4", "training.target_window=2"]
-    ended = hybridflow(*COMPARE, *reference, *lengths, "--methods", "Tuned", "--seeds", "1,2")
-    assert ended.status == 0 and "±" in ended.out
-    for seed in (1, 2):
-        table = rows(f"c/shortest-{seed}/rounds.csv")
-        means = [fmean(float(row["accuracy"]) for row in table[n : n + 2]) for n in range(3)]
-        target = 0.9 * max(means)
-        reached = next(table[n + 1] for n, mean in enumerate(means) if mean >= target)
-        assert len(table) == 4
-        assert summary(f"c/shortest-{seed}")["time_to_target_s"] == float(reached["end_s"])
-        assert summary(f"c/tuned-{seed}")["target_accuracy"] == pytest.approx(target, abs=1e-5)
-        for method in ("shortest", "tuned"):
-            assert saved(f"c/{method}-{seed}")["controller"]["scheduler"] == method
-    before = contents("c")
-    again = hybridflow(*COMPARE, *reference, *lengths, "--methods", "Tuned", "--seeds", "1,2")
-    assert (again.status, contents("c")) == (0, before)
-
-
-@pytest.mark.parametrize(
-    ("source", "overrides", "methods", "target"),
-    [
-        ("e1-small", [], ["smartflow", "tuned"], None),
-        ("e1-small", ["training.target_accuracy=0.3"], ["tuned"], 0.3),
-        ("e1-small", ["training.target_accuracy=null"], ["tuned"], None),
-        ("own.yaml", [], ["tuned"], 0.4),
-    ],
-)
-def test_a_target_that_the_user_states_wins_over_target_from(source, overrides, methods, target):
-    Path("own.yaml").write_text("target_from: {method: drop}\ntraining: {target_accuracy: 0.4}")
-    [heat] = compare.prepare(source, overrides, ["tuned"])
-    assert [config.method for config in heat.configs] == methods
-    assert {config.training.target_accuracy for config in heat.configs} == {target}
-
-
-def test_a_reference_run_shorter_than_the_window_sets_no_target(hybridflow, plain_reports):
-    ended = hybridflow(*COMPARE, "target_from.method=shortest", "--methods", "tuned")
-    assert ended.status == 0 and "No target was set" in ended.out
-
-
-def test_compare_outlives_a_failed_run_and_later_goes_on(hybridflow, plain_reports, monkeypatch):
-    real, started = simulation.run, []
-
-    def failing_once(config, *more):
-        started.append(config.method)
-        if len(started) == 1:
-            raise RunError("all clients are gone")
-        return real(config, *more)
-
-    monkeypatch.setattr(simulation, "run", failing_once)
-    methods = ("--methods", "freecap,shortest")
-    ended = hybridflow(*COMPARE, *methods)
-    assert ended.status == 1 and "freecap-1 failed: all clients are gone" in ended.err
-    assert hybridflow(*COMPARE, "network.capacity_mbps=5", *methods).status == 2
-    assert hybridflow(*COMPARE, *methods).status == 0
-    assert started == ["freecap", "shortest", "freecap"]
-    assert Path("c/report.html").exists()

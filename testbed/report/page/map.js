@@ -1,7 +1,18 @@
 // The topology in one round: background load on each directed link, and the clients' paths.
 
 const LOAD_COLOURS = ["#dde2e7", "#f6dfa4", "#f5b45c", "#e8703a", "#b9232f"], PATH_COLOUR = "#1d4fb0";
+const SERVER = { fill: INK }, CLIENT = { fill: "#dbe7fb", stroke: PATH_COLOUR }, TRANSIT = { fill: "#fff", stroke: FAINT };
+const DOWN = { stroke: FAINT, "stroke-dasharray": "2 3" };
 const loadColour = (percent) => LOAD_COLOURS[Math.min(4, Math.floor(percent / 20))];
+
+// A switch goes by its datapath id, as on the map. A label that is only another numbering, such as
+// TopoHub's R0 for switch 1, would contradict that.
+function switchName(network, id) {
+  const { label } = network.switches.find((one) => one.id === id);
+  return /^[a-z]?\d+$/i.test(label) ? `${id}` : `${id} (${label})`;
+}
+
+const linkName = (network, src, dst) => `${switchName(network, src)} → ${switchName(network, dst)}`;
 
 // Each switch's place, stretched to fill the frame.
 function placeSwitches(switches, top, bottom) {
@@ -40,22 +51,20 @@ function hopsOf(run, picture, way, chosen) {
 
 function drawMap(run, index, way, chosen) {
   const number = run.rounds.number[index], network = run.network, picture = network?.rounds[number];
-  if (!picture) return canvas(20, `${run.name}, round ${number}: the controller gave no view of the network`);
+  if (!picture) return withHeight(...canvas(`${run.name}, round ${number}: the controller gave no view of the network`));
   const what = way === "s2c" ? "download" : "upload";
-  const svg = canvas(410, `${run.name}, round ${number}: ${chosen === null ? `${what} paths` : `${what} path of ${chosen}`}`);
-  svg.append(words(0, 32, "background 0"), words(170, 32, "100%"),
-    ...LOAD_COLOURS.map((fill, k) => shape("rect", { x: 85 + 16 * k, y: 23, width: 16, height: 10, fill })),
-    shape("path", { d: "M220 28h18", stroke: PATH_COLOUR, "stroke-width": 2.5 }), words(243, 32, "paths (wider: more)"),
-    shape("circle", { cx: 375, cy: 28, r: 5, fill: INK }), words(384, 32, "server"),
-    shape("circle", { cx: 440, cy: 28, r: 5, fill: "#dbe7fb", stroke: PATH_COLOUR }), words(449, 32, "clients"));
+  const [svg, top] = canvas(`${run.name}, round ${number}: ${chosen === null ? `${what} paths` : `${what} path of ${chosen}`}`, [
+    ...LOAD_COLOURS.map((fill, k) => [`${k ? "" : "background "}${20 * k}–${20 * k + 20}%`, swatch({ fill })]),
+    ...(network.links.some((_, link) => !(picture.load[link] >= 0)) ? [["link down", dash(DOWN)]] : []),
+    ["paths (wider: more)", dash({ stroke: PATH_COLOUR, "stroke-width": 2.5 })],
+    ["server's switch", dot(SERVER)], ["clients' switch", dot(CLIENT)], ["other switch", dot(TRANSIT)],
+  ]);
 
-  const places = placeSwitches(network.switches, 64, 388), size = Math.min(1, 5 / Math.sqrt(places.size));
-  const labels = new Map(network.switches.map((one) => [one.id, one.label]));
-  const between = (src, dst) => `${labels.get(src)} → ${labels.get(dst)}`;
+  const places = placeSwitches(network.switches, top + 16, top + 286), size = Math.min(0.9, 4.4 / Math.sqrt(places.size));
+  const between = (src, dst) => linkName(network, src, dst);
   network.links.forEach(([src, dst], link) => {
     const at = beside(places.get(src), places.get(dst)), percent = picture.load[link] ?? -1;
-    const paint = percent < 0
-      ? { stroke: FAINT, "stroke-dasharray": "2 3" } : { stroke: loadColour(percent), "stroke-width": 3.6 * size };
+    const paint = percent < 0 ? DOWN : { stroke: loadColour(percent), "stroke-width": 3.6 * size };
     svg.append(shape("path", { class: "link", d: `M${at(0, 2 * size)}L${at(1, 2 * size)}`, ...paint },
       hint(`${between(src, dst)}: ${percent < 0 ? "down" : `${percent}% background`}`)));
   });
@@ -73,15 +82,15 @@ function drawMap(run, index, way, chosen) {
   run.clients.forEach((name, client) => guests.get(network.paths[picture.c2s[client]][0])?.push(name));
   for (const [id, [cx, cy]] of places) {
     const names = guests.get(id), isServer = id === network.server;
-    const paint = isServer ? { fill: INK } : names.length ? { fill: "#dbe7fb", stroke: PATH_COLOUR } : { fill: "#fff", stroke: FAINT };
+    const paint = isServer ? SERVER : names.length ? CLIENT : TRANSIT;
     const hosts = [...(isServer ? ["server"] : []), ...names].join(", ") || "no host";
     const node = shape("g", { class: "switch", ...(names.length ? { "data-client": names[0] } : {}) },
-      hint(`${labels.get(id)} (switch ${id}): ${hosts}`),
+      hint(`Switch ${switchName(network, id)}: ${hosts}`),
       shape("circle", { cx, cy, r: isServer ? Math.max(6, 12 * size) : 11 * size, ...paint, "stroke-width": names.includes(chosen) ? 3 : size }));
-    if (size > 0.7) {
-      node.append(words(cx, cy + 3.5 * size, id, { "text-anchor": "middle", "font-size": 10 * size, fill: isServer ? "#fff" : INK }));
+    if (size > 0.6) {
+      node.append(words(cx, cy + 4.2 * size, id, { "text-anchor": "middle", "font-size": 12 * size, fill: isServer ? "#fff" : INK }));
     }
     svg.append(node);
   }
-  return svg;
+  return withHeight(svg, top + 304);
 }

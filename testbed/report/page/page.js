@@ -1,4 +1,4 @@
-// The controls: they pick a run, a round and a client, and save figures.
+// The controls: they pick a run, a round, a client and a figure.
 
 const byId = (id) => document.getElementById(id);
 const sides = [...document.querySelectorAll(".side")];
@@ -7,9 +7,7 @@ const unpacked = new Map();
 function unpack(select) {
   const index = select.selectedIndex, name = select.value;
   if (!unpacked.has(index)) {
-    const text = atob(document.querySelectorAll(".run-data")[index].textContent);
-    const bytes = new Uint8Array(text.length);
-    for (let k = 0; k < text.length; k++) bytes[k] = text.charCodeAt(k);
+    const bytes = decoded(document.querySelectorAll(".run-data")[index].textContent);
     const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
     unpacked.set(index, new Response(stream).json().then((run) => ({ ...run, name })));
   }
@@ -25,8 +23,15 @@ async function redraw() {
   const span_s = Math.max(...runs.map((run, k) => spanOf(run, indices[k])));
   const chosen = byId("client").selectedIndex > 0 ? byId("client").value : null;
   sides.forEach((side, k) => {
-    side.querySelector(".bars").replaceChildren(drawBars(runs[k], indices[k], span_s, chosen));
-    side.querySelector(".map").replaceChildren(drawMap(runs[k], indices[k], byId("way").value, chosen));
+    const run = runs[k], index = indices[k], way = byId("way"), round = `${run.name} round ${run.rounds.number[index]}`;
+    const bars = side.querySelector(".bars"), map = side.querySelector(".map");
+    bars.replaceChildren(drawBars(run, index, span_s, chosen));
+    bars.dataset.name = `client-times ${round}`;
+    map.replaceChildren(drawMap(run, index, way.value, chosen));
+    map.dataset.name = `link-loads-and-paths-of-${way.selectedOptions[0].text} ${round} ${chosen ?? ""}`;
+    side.querySelector(".ending").textContent = describeEnding(run, index);
+    side.querySelector(".tasks").replaceChildren(...tasksIn(run, index).sort((a, b) => b.end_s - a.end_s)
+      .map((task) => Object.assign(document.createElement("li"), { textContent: describeTask(task) })));
   });
 }
 
@@ -46,6 +51,12 @@ async function showRuns(keepRound) {
   await showRound(keepRound ? byId("round").value : telling);
 }
 
+function showPicked() {
+  for (const picker of document.querySelectorAll(".picker")) {
+    picker.closest("figure").querySelectorAll(".drawing").forEach((one, k) => { one.hidden = k !== picker.selectedIndex; });
+  }
+}
+
 byId("round").addEventListener("input", (event) => showRound(event.target.value));
 byId("round-number").addEventListener("input", (event) => {
   byId("round").value = event.target.value || 1;
@@ -54,9 +65,9 @@ byId("round-number").addEventListener("input", (event) => {
 byId("way").addEventListener("change", redraw);
 byId("client").addEventListener("change", redraw);
 sides.forEach((side) => side.querySelector(".run").addEventListener("change", () => showRuns(true)));
-byId("estimates-method")?.addEventListener("change", ({ target }) => {
-  document.querySelectorAll(".variant").forEach((variant, k) => { variant.hidden = k !== target.selectedIndex; });
-});
+document.addEventListener("change", showPicked);
+// After Back, a browser may put earlier choices into the controls and send no event.
+addEventListener("pageshow", () => setTimeout(showPicked));
 document.addEventListener("click", ({ target }) => {
   const client = target.closest("[data-client]")?.dataset.client;
   if (client !== undefined) {
@@ -64,8 +75,9 @@ document.addEventListener("click", ({ target }) => {
     else byId("client").value = client;
     redraw();
   } else if (target.dataset.save) {
-    const figures = [...target.closest("figure").querySelectorAll("svg")];
-    saveSvg(figures.find((svg) => !svg.closest("[hidden]")), target.dataset.save);
+    saveFigure(target.closest("figure").querySelector(".drawing:not([hidden])"), target.dataset.save);
+  } else if (target.dataset.latex) {
+    saveTable(target.dataset);
   }
 });
 showRuns(false);
