@@ -10,7 +10,7 @@ import pandas as pd
 
 from mininet_topos.config import NetworkConfig
 from mininet_topos.topology import Layout, build
-from testbed.run import describe
+from testbed.outline import describe
 
 
 def layout_of(switches: int) -> Layout:

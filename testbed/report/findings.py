@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from testbed.entry import text
-from testbed.report.headline import headline, verdict
+from testbed.report.headline import headline, unequal_codecs, verdict
 from testbed.report.results import Run
 from testbed.report.standings import Standing, grouped, ordered, rank
 from testbed.report.table import Table, table
@@ -35,11 +35,15 @@ def findings(runs: Sequence[Run]) -> Findings:
     verdicts = [verdict(ranking) for ranking in rankings]
     details = [f"{_point(r[0])}: {v.text}" for r, v in zip(rankings, verdicts, strict=True)]
     wins = Counter(one.winner for one in verdicts)
-    undecided = wins.pop(None, 0)
-    parts = [f"{label} is clearly first at {count}" for label, count in wins.most_common()]
-    parts += [f"there is no clear winner at {undecided}"] * bool(undecided)
-    keys = swept_keys(runs)
-    answer = f"Of {len(rankings)} settings of {' and '.join(keys)}, {' and '.join(parts)}."
+    counts = {
+        label: "each" if count == len(rankings) else count for label, count in wins.most_common()
+    }
+    parts = [f"{label} is clearly first at {count}" for label, count in counts.items() if label]
+    parts += [f"there is no clear winner at {counts[None]}"] if None in counts else []
+    answer = f"Of {len(rankings)} settings of {' and '.join(swept_keys(runs))}, "
+    answer += f"{' and '.join(parts)}."
+    if len(first := rankings[0]) > 1:
+        answer += unequal_codecs(*first[:2])
     tables = [table(rankings)]
     if any(one.times_s for one in standings):
         pooled = [

@@ -19,6 +19,7 @@ from testbed.report.standings import (
 
 #: A lead that would be printed as none is none.
 LEAST_RATIO, LEAST_POINTS = 1.005, 0.0005
+_ONE_SEED = "One seed cannot show a winner."
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def verdict(ranking: Sequence[Standing]) -> Verdict:
     ratios = {rival: time_ratio(rival, best) for rival in rivals}
     doubtful = [rival for rival, ratio in ratios.items() if not _is_clear(ratio, LEAST_RATIO)]
     rival = min(doubtful or rivals, key=lambda one: getattr(ratios[one], "mean", math.inf))
-    ratio, codecs = ratios[rival], _codecs(best, rival)
+    ratio, codecs = ratios[rival], unequal_codecs(best, rival)
     theirs = f"{spread([rival.mean_time_s])} s"
     if ratio is None:
         why = "had another target" if pairs(best, rival) else "ran on other seeds"
@@ -82,9 +83,6 @@ def verdict(ranking: Sequence[Standing]) -> Verdict:
         return Verdict(f"No clear winner: {both} {interval}.{codecs}")
     sooner = f"{ratio.mean:.2f} times sooner than {rival.label}"
     return Verdict(f"{answer}, {sooner} {interval}.{codecs}", best.label)
-
-
-_ONE_SEED = "One seed cannot show a winner."
 
 
 def _by_accuracy(ranking: Sequence[Standing]) -> Verdict:
@@ -110,7 +108,7 @@ def _by_accuracy(ranking: Sequence[Standing]) -> Verdict:
     leads = {rival: accuracy_lead(best, rival, at_s) for rival in rivals}
     doubtful = [rival for rival, lead in leads.items() if not _is_clear(lead, LEAST_POINTS)]
     rival = min(doubtful or rivals, key=lambda one: getattr(leads[one], "mean", math.inf))
-    lead, codecs = leads[rival], _codecs(best, rival)
+    lead, codecs = leads[rival], unequal_codecs(best, rival)
     answer = f"{lead_in} {answer} and {rival.label} {_accuracy(rival, at_s)}"
     if lead is None:
         return Verdict(f"{answer}; no seed has an accuracy of both by then.")
@@ -165,7 +163,8 @@ def _best_accuracy(standing: Standing) -> str:
     return f"; its best {what} is {math.floor(1000 * fmean(values) + 1e-9) / 10}%"
 
 
-def _codecs(one: Standing, other: Standing) -> str:
+def unequal_codecs(one: Standing, other: Standing) -> str:
+    """A sentence to append, if the two did not send their models alike."""
     if not one.codec or not other.codec or one.codec == other.codec:
         return ""
     ours, theirs = (

@@ -207,11 +207,11 @@ def test_each_round_is_explained_in_text_that_the_keyboard_reaches(page):
     ending = page.locator(":focus")
     expect(ending).to_contain_text(
         f"Round 1 of first was ended by {HOSTILE} after 10 s: wait 0 s, download 2 s, compute 5 s, "
-        f"upload 3 s. Background load on its download path: 1 ({HOSTILE}1) → 3 ({HOSTILE}3) 0%."
+        f"upload 3 s. Background load on its download path: 1 ({HOSTILE}1) → 3 ({HOSTILE}3) at 0%."
     )
     expect(page.locator(".ending").last).to_have_text(
         "Round 1 of second ended at its deadline, after 10 s, still waiting for b. b: wait 1 s, "
-        "download 2 s, compute 8 s, upload 2 s (predicted: 3 s in all). b: its update was dropped."
+        "download 2 s, compute 8 s, upload 2 s (predicted: 3 s in all). Update dropped: b."
     )
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")

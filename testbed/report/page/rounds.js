@@ -1,7 +1,7 @@
 // A round's tasks, and the account of it in words.
 
 const PHASES = [["s2c_s", "download", "#2f6fd0"], ["compute_s", "compute", "#e0912b"], ["c2s_s", "upload", "#1a9a84"]];
-const LOSSES = { dropped: "its update was dropped", refused: "its update was refused", failed: "it failed" };
+const LOSSES = { dropped: "update dropped", refused: "update refused", failed: "task failed" };
 
 // A task, with times from the start of the round of that index.
 function taskOf(run, i, index) {
@@ -49,7 +49,7 @@ function describePaths(run, task) {
     const path = network.paths[picture[way][task.client]];
     const hops = path.slice(1).map((dst, k) => {
       const percent = picture.load[network.links.findIndex((link) => link[0] === path[k] && link[1] === dst)] ?? -1;
-      return `${linkName(network, path[k], dst)} ${percent < 0 ? "down" : `${percent}%`}`;
+      return `${linkName(network, path[k], dst)} ${percent < 0 ? "down" : `at ${percent}%`}`;
     });
     return hops.length ? ` Background load on its ${what} path: ${hops.join(", ")}.` : "";
   }).join("");
@@ -67,5 +67,8 @@ function describeEnding(run, index) {
   if (task?.earlier) text += `, with its task of round ${task.round}`;
   text += task ? `: ${describeTimes(task)}.${describePaths(run, task)}` : ".";
   const lost = tasksIn(run, index).filter((one) => one.loss && !one.earlier);
-  return text + lost.map((one) => ` ${one.name}: ${one.loss}.`).join("");
+  return text + Object.values(LOSSES).map((loss) => {
+    const names = lost.filter((one) => one.loss === loss).map((one) => one.name);
+    return names.length ? ` ${loss[0].toUpperCase()}${loss.slice(1)}: ${names.join(", ")}.` : "";
+  }).join("");
 }

@@ -26,8 +26,8 @@ function canvas(title, key = []) {
   for (const line of title.match(/.{1,56}(\s|$)|.{56}/g)) svg.append(words(0, (y += LINE), line));
   y += 3;
   for (const [label, sign] of key) {
-    const width = 26 + LETTER * label.length;
-    if (x + width > WIDTH + 8) [x, y] = [0, y + LINE];
+    const width = 32 + LETTER * label.length;
+    if (x + width > WIDTH + 14) [x, y] = [0, y + LINE];
     svg.append(shape("g", { class: "key" }, sign(x + 7, y - 4), words(x + 18, y, label)));
     x += width;
   }
