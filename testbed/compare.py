@@ -14,7 +14,7 @@ from flserver.errors import RunError
 from flserver.results.layout import REPORT, ROUNDS, has_results, locked
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
-from testbed import entry, executors, folder, report, terminal
+from testbed import entry, executors, folder, outline, report, terminal
 from testbed.report import results_csv
 from testbed.report.cautions import cautions
 from testbed.report.findings import findings
@@ -78,8 +78,9 @@ def _admit(runs: Sequence[PlannedRun], out: Path) -> None:
     if results_csv.is_foreign(out):
         raise InputError(f"{out / results_csv.NAME} would be overwritten; change --out")
     for run in runs:
-        folder.admit(run.config, out / run.name, resume=True)
-        entry.read(out / run.name)
+        place = out / run.name
+        folder.admit(outline.as_begun(run.config, place), place, resume=True)
+        entry.read(place)  # Refuses a damaged one.
 
 
 @dataclass
