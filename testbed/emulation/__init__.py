@@ -16,6 +16,8 @@ from testbed.config import Experiment
 from testbed.doctor import why_no_emulation
 from testbed.emulation.job import EmulationJob, User
 
+LONG_DELAY_MS = 10
+
 
 def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
     """Train in a sandbox. The folder `out` gets the results."""
@@ -40,17 +42,23 @@ def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
         raise RunError(str(error)) from error
     finally:
         Console().show_cursor()  # A server that is killed leaves its progress bar's cursor hidden.
-    for caveat in caveats(json.loads((out / "summary.json").read_bytes())):
+    longest_ms = max((link.latency_ms for link in layout.links.values()), default=0.0)
+    for caveat in caveats(json.loads((out / "summary.json").read_bytes()), longest_ms):
         print(f"Warning: {caveat}", file=sys.stderr)
 
 
-def caveats(summary: dict[str, Any]) -> Iterator[str]:
+def caveats(summary: dict[str, Any], longest_delay_ms: float = 0.0) -> Iterator[str]:
     """Each way in which this machine, and not the config, set a run's times."""
     if summary["cpu_bound"]:
         yield (
             "the CPU, not the links, set this run's times. Leave the machine idle, scale "
             "network.capacity_mbps (or network.scale) and model.wire_bytes down together, or set "
             "network.mtu=9000"
+        )
+    if longest_delay_ms >= LONG_DELAY_MS and not summary["netem"]:
+        yield (
+            f"this kernel has no netem, so links of up to {longest_delay_ms:.0f} ms ran with no "
+            "delay; network.backend=sim keeps it"
         )
     if summary["tasks_overran"]:
         yield f"{summary['tasks_overran']} tasks trained for longer than client.compute_s states"

@@ -120,6 +120,8 @@ def test_times_that_the_machine_set_are_pointed_out():
     cpu, compute = caveats({"cpu_bound": True, "tasks_overran": 3})
     assert "network.capacity_mbps" in cpu
     assert compute.startswith("3 tasks")
+    (delay,) = caveats({"cpu_bound": False, "tasks_overran": 0, "netem": False}, 150)
+    assert "150 ms ran with no delay" in delay
 
 
 def launch_beside_a_controller(topology, state):
