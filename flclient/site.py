@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from flwr.app import UserConfig
 from flwr.clientapp import ClientApp
 
 from flclient import stream
@@ -18,27 +19,50 @@ def main(
     keys: Path | None = None,
     insecure: bool = False,
     node_config: str = "",
+    run_config: str = "",
 ) -> None:
     """Host `app`, a Flower app's folder or the import path of a `ClientApp`, until goodbye.
 
     `node_config` is spelled as for `flower-supernode`: `partition-id=0 path="/data"`.
+    `run_config` is spelled as for `flwr run`, and overrides the folder's.
     """
-    folder = Path(app)
-    try:
-        node_settings = flower_internals.parse_config(node_config)
-    except ValueError as error:
-        raise InputError(f"node config '{node_config}': {error}") from error
+    folder, defaults = Path(app), UserConfig()
+    node_settings, overrides = _parse("node", node_config), _parse("run", run_config)
     if folder.is_dir():
         try:
-            app, run_config = flower_internals.read_app(folder)
+            app, defaults = flower_internals.read_app(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"{folder} is not a Flower app: {error}") from error
+        if unknown := overrides.keys() - defaults.keys():
+            raise InputError(
+                f"run config: {folder / 'pyproject.toml'} has no '{min(unknown)}' "
+                "in [tool.flwr.app.config]"
+            )
     elif ":" in app:
-        folder, run_config = Path(), {}
+        folder = Path()
     else:
         raise InputError(f"'{app}' is neither a Flower app's folder nor package.module:name")
     sys.path.insert(0, str(folder.resolve()))
-    client_app = resolve(app, {}, "client app")
-    if not isinstance(client_app, ClientApp):
-        raise InputError(f"'{app}' is not a Flower ClientApp")
-    stream.serve(client_app, server, name, node_settings, keys, insecure, run_config)
+    stream.serve(_load(app), server, name, node_settings, keys, insecure, defaults | overrides)
+
+
+def _parse(kind: str, text: str) -> UserConfig:
+    try:
+        settings = flower_internals.parse_config(text)
+    except ValueError as error:
+        raise InputError(f"{kind} config '{text}': {error}") from error
+    if text.strip() and not settings and not text.endswith(".toml"):
+        raise InputError(f"{kind} config '{text}' holds no key=value pair")
+    return settings
+
+
+def _load(path: str) -> ClientApp:
+    app = resolve(path, {}, "client app")
+    if isinstance(app, ClientApp) and not flower_internals.is_legacy(app):
+        return app
+    what = "is made from a client_fn" if isinstance(app, ClientApp) else "is not a Flower ClientApp"
+    raise InputError(
+        f"'{path}' {what}. HybridFLow needs Flower's Message API: write `app = ClientApp()`, and "
+        "move a NumPyClient's fit and evaluate into functions under `@app.train()` and "
+        "`@app.evaluate()` that take and return a Message"
+    )

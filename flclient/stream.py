@@ -1,9 +1,15 @@
-"""The client's end of the stream: hosts a stock `ClientApp` in a lasting process."""
+"""The site's end of the stream: hosts a stock `ClientApp` in a lasting process.
+
+The app runs in the caller's thread. Another thread keeps the connection, whatever the app does.
+"""
 
 import logging
 import random
 import threading
-import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -12,16 +18,20 @@ from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp.typing import ClientAppCallable
 
 from flclient.mod import answer
-from flcommon import flower_internals, frames
+from flcommon import flower_internals, frames, wire
 from flcommon.credentials import Identity, check_name, read_identity
 from flcommon.flower_internals import WireError
-from flcommon.frames import IncomingMessage, Kind
-from flcommon.outbox import Outbox
+from flcommon.frames import Kind, Welcome
+from flcommon.resumable import ResumableStream
+from flcommon.wire import Arrival, Step
 from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 1.0
+#: The pause before calling again doubles from the first to the longest.
+FIRST_RETRY_S, RETRY_S = 0.05, 1.0
+#: How long a goodbye may travel.
+GOODBYE_S = 2.0
 _OPTIONS = [
     *frames.GRPC_OPTIONS,
     # A proxy would hide this site's address, and a retry would keep a copy of each upload.
@@ -50,26 +60,131 @@ def serve(
     identity = read_identity(server, keys, insecure)
     flower_internals.claim_identity()
     context = Context(0, 0, node_config, RecordDict(), run_config or {})
-    complaint = ""
-    while True:
+    with closing(_Dialer(server, name, identity)) as dialer:
+        while task := dialer.next_task():
+            _run(*task, app, context)
+            del task  # Or its arrays would stay during the next download.
+
+
+@dataclass
+class _Session:
+    """What this site and one server process share. It outlives connections."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    stream: ResumableStream = field(default_factory=ResumableStream)
+    decoder: wire.Decoder = field(default_factory=wire.Decoder)
+    #: The latest, once the server has taken the session.
+    welcome: Welcome | None = None
+
+
+class _UnknownSessionError(Exception):
+    """The server has restarted, or has given this site up."""
+
+
+def _run(session: _Session, arrival: Arrival, app: ClientAppCallable, context: Context) -> None:
+    """Run the app between the two notices by which the server times it."""
+    assert session.welcome
+    task_id, task, wire_scale = arrival.task_id, arrival.message, session.welcome.wire_scale
+    session.stream.send(wire.notice(Step.STARTED, task_id))
+    context.run_id, context.node_id = task.metadata.run_id, task.metadata.dst_node_id
+    try:
+        upload = wire.encode(task_id, answer(app, task, context), wire_scale)
+    except (ValueError, TypeError) as error:
+        failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
+        upload = wire.encode(task_id, failure, wire_scale)
+    session.stream.send([*wire.notice(Step.COMPUTED, task_id), *upload])
+
+
+class _Dialer:
+    """A thread that calls the server, again and again, and takes in its tasks."""
+
+    def __init__(self, server: str, name: str, identity: Identity | None) -> None:
+        self._server, self._name, self._identity = server, name, identity
+        self._session = _Session()
+        #: Ends with None after the server's goodbye, or with what stopped the thread.
+        self._tasks: SimpleQueue[tuple[_Session, Arrival] | Exception | None] = SimpleQueue()
+        self._retry_s, self._complaint = FIRST_RETRY_S, ""
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_calling, daemon=True)
+        self._thread.start()
+
+    def next_task(self) -> tuple[_Session, Arrival] | None:
+        """Wait for a task of the present session. None when the run is over."""
+        while isinstance(item := self._tasks.get(), tuple):
+            if item[0] is self._session:
+                return item
+            del item
+        if item:
+            raise item
+        return None
+
+    def close(self) -> None:
+        """Tell the server, so that it does not wait for this site to come back."""
+        self._closed.set()
+        self._session.stream.close(frames.goodbye("it was stopped"))
+        self._thread.join(GOODBYE_S)
+
+    def _keep_calling(self) -> None:
         try:
-            with _Connection(server, name, identity) as connection:
-                wire_scale = connection.await_welcome()
-                log.info("%s joined %s", name, server)
-                complaint = ""
-                _work(connection, app, context, wire_scale)
+            while not self._call() and not self._closed.wait(self._pause_s()):
+                pass
+            self._tasks.put(None)
+        except Exception as error:
+            self._tasks.put(error)
+        self._session = _Session()  # Nobody waits for the tasks that are still queued.
+
+    def _pause_s(self) -> float:
+        pause_s, self._retry_s = self._retry_s, min(2 * self._retry_s, RETRY_S)
+        return pause_s * random.uniform(0.5, 1)
+
+    def _call(self) -> bool:
+        """Use one connection until it ends. Return whether the run is over."""
+        session = self._session
+        with closing(_Connection(self._server, self._name, self._identity, session)) as connection:
+            try:
+                connection.resume()
+                log.info("%s joined %s", self._name, self._server)
+                self._retry_s, self._complaint = FIRST_RETRY_S, ""
+                self._receive(connection, session)
+                connection.say_goodbye("the run is over")
+                return True
+            except _UnknownSessionError:
+                log.warning("%s starts afresh: the server no longer waits for it", self._name)
+                self._session = _Session()
+            except WireError as error:
+                log.warning("%s refused what the server sent: %s", self._name, error)
+                connection.say_goodbye(f"it refused the task: {error}")
+                self._session, self._retry_s = _Session(), RETRY_S
+            except ConnectionError as error:
+                if str(error) != self._complaint and not self._closed.is_set():
+                    self._complaint = str(error)
+                    what = f"{self._name} has no connection to {self._server}"
+                    log.warning("%s, and keeps trying: %s", what, error)
+        return False
+
+    def _receive(self, connection: "_Connection", session: _Session) -> None:
+        """Take in tasks until the server's goodbye."""
+        while True:
+            kind, body = frames.parse(connection.receive())
+            if kind is Kind.GOODBYE:
                 return
-        except (ConnectionError, WireError) as error:
-            if str(error) != complaint:
-                complaint = str(error)
-                log.warning("%s has no connection to %s, and keeps trying: %s", name, server, error)
-            time.sleep(RETRY_S * random.uniform(0.5, 1))
+            if kind is not Kind.DATA:
+                raise WireError(f"a {kind.name} frame out of place")
+            self._queue_tasks(session, session.stream.receive(body))
+
+    def _queue_tasks(self, session: _Session, data: memoryview) -> None:
+        for item in session.decoder.feed(data):
+            if isinstance(item, Arrival):
+                session.stream.send(wire.notice(Step.RECEIVED, item.task_id))
+                self._tasks.put((session, item))
 
 
 class _Connection:
-    """One stream. A thread reads it, so that waiting for a frame can time out."""
+    """One gRPC call. A thread reads it, so that waiting for a frame can time out."""
 
-    def __init__(self, server: str, name: str, identity: Identity | None) -> None:
+    def __init__(
+        self, server: str, name: str, identity: Identity | None, session: _Session
+    ) -> None:
         if identity:
             credentials = grpc.ssl_channel_credentials(
                 identity.authority, identity.private_key, identity.certificate
@@ -77,82 +192,60 @@ class _Connection:
             self._channel = grpc.secure_channel(server, credentials, _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(server, _OPTIONS)
-        self.outbox = Outbox(frames.SILENCE_S)
+        self._session = session
         self._inbox: SimpleQueue[bytes | Exception] = SimpleQueue()
+        self._outgoing: SimpleQueue[Iterator[bytes]] = SimpleQueue()
+        headers = [(frames.NAME_HEADER, name), (frames.SESSION_HEADER, session.id)]
+        if session.welcome:
+            headers.append((frames.RECEIVED_HEADER, str(session.stream.received)))
         join = self._channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
-        self._call = join(iter(self.outbox), metadata=[(frames.NAME_HEADER, name)])
-        threading.Thread(target=self._read, daemon=True).start()
+        self._call = join(self._frames(), metadata=headers)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
 
-    def __enter__(self) -> "_Connection":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.outbox.close()
-        self._channel.close()
-
-    def await_welcome(self) -> float:
-        """Adopt the server's limit on silence, and return its wire scale."""
-        wire_scale, self.outbox.silence_s = frames.parse_welcome(self.receive())
-        self.outbox.put([frames.frame(Kind.BEAT)])
-        return wire_scale
+    def resume(self) -> None:
+        """Wait for the welcome, and send from where it says."""
+        welcome = self._session.welcome = Welcome.parse(self.receive())
+        heartbeat_s = welcome.silence_s / frames.HEARTBEATS
+        self._outgoing.put(self._session.stream.connect(welcome.received, heartbeat_s))
 
     def receive(self) -> bytes:
+        silence_s = self._session.welcome.silence_s if self._session.welcome else frames.SILENCE_S
+        timeout_s = silence_s * frames.MISSED_HEARTBEATS / frames.HEARTBEATS
         try:
-            item = self._inbox.get(timeout=self.outbox.silence_s)
+            item = self._inbox.get(timeout=timeout_s)
         except Empty:
-            raise ConnectionError(f"no word for {self.outbox.silence_s:g} s") from None
+            raise ConnectionError(f"nothing arrived for {timeout_s:.3g} s") from None
         if isinstance(item, Exception):
             raise item
         return item
 
+    def say_goodbye(self, reason: str) -> None:
+        """End the session, and give the server time to hang up."""
+        self._session.stream.close(frames.goodbye(reason))
+        self._reader.join(GOODBYE_S)
+
+    def close(self) -> None:
+        self._session.stream.disconnect()
+        self._outgoing.put(iter(()))
+        self._channel.close()
+
+    def _frames(self) -> Iterator[bytes]:
+        yield from self._outgoing.get()
+
     def _read(self) -> None:
-        try:
+        with suppress(grpc.RpcError):
             for data in self._call:
                 self._inbox.put(data)
-            self._inbox.put(ConnectionError("the server closed the stream"))
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-                self._inbox.put(InputError(f"the server refused this site: {error.details()}"))
-            else:
-                self._inbox.put(ConnectionError(error.details()))
+        self._inbox.put(_failure(self._call.code(), self._call.details()))
 
 
-def _work(
-    connection: _Connection, app: ClientAppCallable, context: Context, wire_scale: float
-) -> None:
-    arrival: IncomingMessage | None = None
-    while True:
-        kind, body = frames.parse(connection.receive())
-        if kind is Kind.GOODBYE and body:
-            raise InputError(f"the server dismissed this site: {frames.text(body)}")
-        if kind is Kind.GOODBYE:
-            return
-        if kind is Kind.START:
-            arrival = IncomingMessage.start(body)
-        elif kind is Kind.DATA and arrival:
-            if arrival.add(body):
-                _run_task(arrival, connection.outbox, app, context, wire_scale)
-                arrival = None
-        elif kind is not Kind.BEAT:
-            raise WireError(f"a {kind.name} frame out of place")
-
-
-def _run_task(
-    arrival: IncomingMessage,
-    outbox: Outbox,
-    app: ClientAppCallable,
-    context: Context,
-    wire_scale: float,
-) -> None:
-    """Run the app between the two notices by which the server times the task."""
-    task_id = arrival.task_id
-    outbox.put([frames.frame(Kind.RECEIVED, task_id.encode())])
-    task = arrival.message()
-    context.run_id, context.node_id = task.metadata.run_id, task.metadata.dst_node_id
-    try:
-        upload = frames.encode(task_id, answer(app, task, context), wire_scale)
-    except (ValueError, TypeError) as error:
-        failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
-        upload = frames.encode(task_id, failure, wire_scale)
-    outbox.put([frames.frame(Kind.COMPUTED, task_id.encode())])
-    outbox.put(upload)
+def _failure(code: grpc.StatusCode, details: str) -> Exception:
+    match code:
+        case grpc.StatusCode.PERMISSION_DENIED:
+            return InputError(f"the server refused this site: {details}")
+        case grpc.StatusCode.UNIMPLEMENTED:
+            return InputError("the server does not run this release of HybridFLow")
+        case grpc.StatusCode.NOT_FOUND:
+            return _UnknownSessionError()
+    return ConnectionError(details or "the server closed the connection")

@@ -11,6 +11,7 @@ from sdn_protocol.keys import require_protection
 AUTHORITY = "ca.crt"
 CERTIFICATE = "tls.crt"
 PRIVATE_KEY = "tls.key"
+REVOKED = "revoked.txt"
 
 
 def check_name(name: str) -> str:
@@ -51,3 +52,15 @@ def read_identity(address: str, keys: Path | None, insecure: bool) -> Identity |
             f"{keys} must hold {AUTHORITY}, {CERTIFICATE} and {PRIVATE_KEY} as made by "
             f"`hybridflow keys`: {error}"
         ) from error
+
+
+def read_revoked(keys: Path) -> frozenset[str]:
+    """The names of the sites that the server shuts out: one a line, with comments after #."""
+    path = keys / REVOKED
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        return frozenset(check_name(n) for line in lines if (n := line.partition("#")[0].strip()))
+    except FileNotFoundError:
+        return frozenset()
+    except (OSError, UnicodeError, InputError) as error:
+        raise InputError(f"{path} must list site names, one a line, in UTF-8: {error}") from error

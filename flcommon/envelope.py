@@ -4,15 +4,20 @@ from collections.abc import Callable
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from flcommon import flower_internals
+from flcommon import flower_internals, wire
 
 #: The record by which `SuperLinkGrid` and the mod talk, and the mark of a flattened array record.
 ENVELOPE = "hybridflow.superlink"
+_SIZE_BYTES = 8
 
 
 def flatten(record: ArrayRecord) -> ArrayRecord:
-    """A whole record as one array, since Flower spends two requests on each."""
-    data = flower_internals.record_to_bytes(record)
+    """A whole record as one array, since Flower spends two requests on each.
+
+    The arrays' bytes follow a head, since Protocol Buffers would copy them and stop at 2 GiB.
+    """
+    head = flower_internals.record_to_bytes(wire.strip(record))
+    data = b"".join([len(head).to_bytes(_SIZE_BYTES), head, *(a.data for a in record.values())])
     return ArrayRecord({ENVELOPE: Array("uint8", (len(data),), ENVELOPE, data)})
 
 
@@ -27,5 +32,14 @@ def unpack(content: RecordDict) -> RecordDict:
     plain = RecordDict({name: record for name, record in content.items() if name != ENVELOPE})
     for name, record in content.array_records.items():
         if ENVELOPE in record:
-            plain[name] = flower_internals.record_from_bytes(record[ENVELOPE].data)
+            plain[name] = _unflatten(record[ENVELOPE].data)
     return plain
+
+
+def _unflatten(data: bytes) -> ArrayRecord:
+    start = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES])
+    record = flower_internals.record_from_bytes(data[_SIZE_BYTES:start])
+    arrays = list(record.values())
+    for array, size in zip(arrays, wire.stripped_sizes(arrays, len(data) - start), strict=True):
+        array.data, start = data[start : start + size], start + size
+    return record

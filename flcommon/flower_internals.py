@@ -11,6 +11,7 @@ from typing import Any
 from click import ClickException
 from flwr.app import ArrayRecord, Error, Message, RecordDict, UserConfig
 from flwr.app.message.message import make_message
+from flwr.clientapp import ClientApp
 from flwr.common import config as flower_config
 from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
@@ -21,7 +22,7 @@ from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
 from flwr.supercore.task_identity import TaskIdentity
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 #: An idle SuperNode sleeps this long between polls, and polls at once after an upload.
 SUPERNODE_POLL_S = 3.0
@@ -76,8 +77,11 @@ def declined_reply(task: Message, reason: str) -> Message:
 
 
 def to_bytes(message: Message) -> bytes:
-    """A message in Flower's Protocol Buffers form."""
-    return bytes(serde.message_to_proto(message).SerializeToString())
+    """A message in Flower's Protocol Buffers form, or raise `WireError`."""
+    try:
+        return bytes(serde.message_to_proto(message).SerializeToString())
+    except (DecodeError, EncodeError) as error:
+        raise WireError(f"over 2 GiB beside the arrays: {error}") from error
 
 
 def from_bytes(data: bytes) -> Message:
@@ -108,12 +112,24 @@ def parse_config(text: str) -> UserConfig:
         return flower_config.parse_config_args([text])
     except ClickException as error:
         raise ValueError(error.message) from error
+    except OSError as error:  # The text may name a TOML file.
+        raise ValueError(error) from error
 
 
 def read_app(folder: Path) -> tuple[str, UserConfig]:
     """The import path of a Flower app's `ClientApp`, and its run config."""
     components = flower_config.get_project_config(folder)["tool"]["flwr"]["app"]["components"]
     return components["clientapp"], flower_config.get_fused_config_from_dir(folder, {})
+
+
+def is_legacy(app: ClientApp) -> bool:
+    """Whether an app was made from a `client_fn`, and so speaks the old strategies' messages."""
+    return app._call is not None
+
+
+def lacks_handler(reason: str) -> bool:
+    """Whether an error reply says that the app has no function for the message's type."""
+    return "function registered with name" in reason
 
 
 class Runtime:

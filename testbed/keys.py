@@ -2,7 +2,7 @@
 
 authority/     signs the certificates; needed only to add a site
 controller/    CURVE keys, with the server's public key as the one allowed
-server/        CURVE keys for the controller, and a certificate for the stream
+server/        CURVE keys for the controller, and a certificate for the stream, and revoked.txt
 sites/NAME/    a certificate that binds the site to its name
 """
 
@@ -17,7 +17,14 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from flcommon.credentials import AUTHORITY, CERTIFICATE, PRIVATE_KEY, check_name
+from flcommon.credentials import (
+    AUTHORITY,
+    CERTIFICATE,
+    PRIVATE_KEY,
+    REVOKED,
+    check_name,
+    read_revoked,
+)
 from hybridflow_utils.errors import InputError
 from sdn_protocol import keys as curve
 
@@ -37,6 +44,8 @@ def make(folder: Path, server_names: Sequence[str], sites: Sequence[str]) -> lis
     authority, server, controller = (folder / n for n in ("authority", "server", "controller"))
     adding = authority.exists() and bool(sites) and not server_names
     new = site_folders if adding else [authority, server, controller, *site_folders]
+    if revoked := read_revoked(server).intersection(sites):
+        raise InputError(f"{min(revoked)} is revoked in {server / REVOKED}: give it a new name")
     if taken := [path for path in new if path.exists()]:
         raise InputError(
             f"{taken[0]} exists, and keys are never overwritten; "
@@ -52,6 +61,28 @@ def make(folder: Path, server_names: Sequence[str], sites: Sequence[str]) -> lis
     except (OSError, ValueError) as error:
         raise InputError(f"cannot make keys in {folder}: {error}") from error
     return new
+
+
+def revoke(folder: Path, sites: Sequence[str]) -> Path:
+    """Add `sites` to the server's list of the names that it shuts out. Returns that file."""
+    server = folder / "server"
+    path = server / REVOKED
+    for site in sites:
+        if not (folder / "sites" / check_name(site)).is_dir():
+            raise InputError(
+                f"{folder / 'sites'} has no site '{site}'; if its folder was moved away, "
+                f"write the name into {path}"
+            )
+    new = sorted(set(sites) - read_revoked(server))
+    try:
+        with path.open("a+", encoding="utf-8") as file:
+            file.seek(0)
+            if file.read()[-1:] not in ("", "\n"):
+                file.write("\n")
+            file.writelines(f"{site}\n" for site in new)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error}") from error
+    return path
 
 
 def _alternative_name(name: str) -> x509.GeneralName:

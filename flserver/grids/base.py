@@ -52,7 +52,7 @@ class TimedGrid(Grid):
 
     @abstractmethod
     def sites(self) -> dict[int, Site]:
-        """The clients that are connected now, by node id."""
+        """The clients that are connected, or are expected back from a reset, by node id."""
 
     @abstractmethod
     def timing(self, message_id: str) -> Timing:

@@ -47,6 +47,8 @@ class _Node:
     #: None until the node has answered its latest greeting.
     address: str | None = None
     greet_s: float = 0.0
+    #: Mods see only the types that the app handles. None: that of its next task is to be used.
+    greeting_type: str | None = MessageType.TRAIN
     #: When its last upload ended, which sets the phase of its polls.
     idle_s: float = 0.0
 
@@ -85,7 +87,8 @@ class SuperLinkGrid(MailboxGrid):
 
     A node is listed once it has answered a greeting, which takes `hybridflow_mod`. Its name is
     the one it was registered with, or else its node id. Its address is the one from which it
-    reaches `server_address`, and empty without one.
+    reaches `server_address`, and empty without one. If its app has no default train function, the
+    address is empty until its first task.
     """
 
     def __init__(self, grid: Grid, server_address: str = "") -> None:
@@ -139,6 +142,10 @@ class SuperLinkGrid(MailboxGrid):
             with self._lock:
                 self._awaited.add(task_id)
                 self._destinations[task_id] = message.metadata.dst_node_id
+                node = self._nodes.get(message.metadata.dst_node_id)
+                if node and node.greeting_type is None:
+                    node.greeting_type = message.metadata.message_type
+                    self._push_greeting(message.metadata.dst_node_id, node.greeting_type)
             content = envelope.pack(message.content, self._flatten)
             self._outbox.put((flower_internals.with_content(message, RecordDict()), content, False))
             task_ids.append(task_id)
@@ -234,14 +241,15 @@ class SuperLinkGrid(MailboxGrid):
         self._news.set()
 
     def _greet(self, node_id: int, node: _Node) -> None:
-        """Ask for the node's address, by a train message since every app's mods see those."""
         if node.address is None and self.now() >= node.greet_s:
             node.greet_s = math.inf
-            content = RecordDict(
-                {envelope.ENVELOPE: ConfigRecord({"server": self._server_address})}
-            )
-            greeting = Message(RecordDict(), node_id, MessageType.TRAIN, ttl=GREETING_S)
-            self._outbox.put((greeting, content, True))
+            self._push_greeting(node_id, node.greeting_type or MessageType.TRAIN)
+
+    def _push_greeting(self, node_id: int, message_type: str) -> None:
+        """Ask the mod for the node's address."""
+        content = RecordDict({envelope.ENVELOPE: ConfigRecord({"server": self._server_address})})
+        greeting = Message(RecordDict(), node_id, message_type, ttl=GREETING_S)
+        self._outbox.put((greeting, content, True))
 
     def _watch_downloads(self, tasks: dict[str, _Task]) -> None:
         for flower_id, task in tasks.items():
@@ -315,6 +323,11 @@ class SuperLinkGrid(MailboxGrid):
     def _fail(self, task: _Task, error: Exception) -> None:
         if not task.greeting:
             self._deliver(flower_internals.failed_reply(task.message, str(error)))
+            return
+        if flower_internals.lacks_handler(str(error)):
+            with self._lock:
+                task.node.greeting_type, task.node.address = None, task.node.address or ""
+            self._news.set()
             return
         with self._lock:
             task.node.greet_s = self.now() + GREETING_S / 10

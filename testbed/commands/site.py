@@ -1,6 +1,8 @@
 """`hybridflow keys` and `client`."""
 
 import logging
+import signal
+import sys
 from pathlib import Path
 
 import click
@@ -18,14 +20,22 @@ from testbed.commands.arguments import PATH, require
     help="A name or address by which sites reach the server. Repeatable.",
 )
 @click.option("--site", "sites", multiple=True, metavar="NAME", help="A site. Repeatable.")
-def keys(folder: Path, server_names: tuple[str, ...], sites: tuple[str, ...]) -> None:
+@click.option(
+    "--revoke", "revoked", multiple=True, metavar="NAME", help="A site to shut out. Repeatable."
+)
+def keys(
+    folder: Path, server_names: tuple[str, ...], sites: tuple[str, ...], revoked: tuple[str, ...]
+) -> None:
     """Make keys for the controller, the server and the sites.
 
-    Given only --site and a DIR that has keys, it adds those sites.
+    Given only --site and a DIR that has keys, it adds those sites. --revoke lists a site in
+    DIR/server/revoked.txt, which a running server heeds once it lies in its folder of keys.
     """
-    from testbed.keys import make
+    from testbed.keys import make, revoke
 
-    for made in make(folder, server_names, sites):
+    if revoked and (server_names or sites):
+        raise click.UsageError("--revoke cannot be combined with --server or --site")
+    for made in [revoke(folder, revoked)] if revoked else make(folder, server_names, sites):
         click.echo(made)
 
 
@@ -36,8 +46,15 @@ def keys(folder: Path, server_names: tuple[str, ...], sites: tuple[str, ...]) ->
 @click.option("--keys", type=PATH, metavar="DIR", help="This site's folder from `keys`.")
 @click.option("--insecure", is_flag=True, help="Go beyond loopback without keys.")
 @click.option("--node-config", default="", help="As for flower-supernode: 'partition-id=0'.")
+@click.option("--run-config", default="", help="As for `flwr run`: 'lr=0.1', or a TOML file.")
 def client(
-    app: str, server: str, name: str, keys: Path | None, insecure: bool, node_config: str
+    app: str,
+    server: str,
+    name: str,
+    keys: Path | None,
+    insecure: bool,
+    node_config: str,
+    run_config: str,
 ) -> None:
     """Join a server's stream with a Flower app.
 
@@ -48,4 +65,6 @@ def client(
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").propagate = False
-    join(app, server, name, keys, insecure, node_config)
+    # Exit by an exception, so that the site tells the server not to wait for it.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    join(app, server, name, keys, insecure, node_config, run_config)

@@ -39,8 +39,8 @@ class Scene:
     def party(self, *arguments):
         return self.start("tests.support.parties", *arguments)
 
-    def client(self, name, fault=None, spoiled=0):
-        settings = f"spoiled={spoiled}" + (f" signal={int(fault)}" if fault else "")
+    def client(self, name, fault=None, spoiled=0, hog_s=0):
+        settings = f"spoiled={spoiled} hog_s={hog_s}" + (f" signal={int(fault)}" if fault else "")
         return self.start(
             *("testbed", "client", "tests.support.parties:app", "--server", self.address),
             *("--name", name, "--node-config", settings),
@@ -89,7 +89,7 @@ def scene(tmp_path):
 def test_a_client_dies_and_rejoins_and_another_joins_late(scene, method):
     steady = scene.client("a")
     scene.client("b", signal.SIGKILL)
-    with scene.training(method=method, min_clients=2) as run:
+    with scene.training(3, method, min_clients=2) as run:
         until(lambda: scene.rows(client="b", outcome="failed"), "b's death")
         scene.next_task(client="a", outcome="merged")
         scene.client("b")
@@ -133,11 +133,26 @@ def test_nan_is_refused_logged_and_counted_on_time_and_late(scene, caplog, metho
 def test_a_hung_client_is_dropped_for_its_silence_and_reconnects(scene):
     scene.client("a")
     hung = scene.client("b", signal.SIGSTOP)
-    with scene.training(silence_s=3, min_clients=2) as run:
+    with scene.training(silence_s=2, min_clients=2) as run:
         until(lambda: scene.rows(client="b", outcome="failed"), "b's silence")
         hung.send_signal(signal.SIGCONT)
         scene.next_task(client="b", outcome="merged")
     run.result()
+
+
+def test_a_site_whose_app_holds_the_gil_keeps_its_task_and_one_that_is_stopped_says_so(scene):
+    site = scene.client("a", hog_s=5)
+    with StreamGrid(scene.address, silence_s=2) as grid:
+        node = streams.node_of(grid, "a")
+        for _ in range(2):
+            assert streams.exchange(grid, streams.task(node, parties.zeros())).has_content()
+    assert site.wait(PATIENCE_S) == 0
+    site = scene.client("a", signal.SIGTERM)
+    with StreamGrid(scene.address, silence_s=HOUR_S) as grid:
+        node = streams.node_of(grid, "a")
+        replies = [streams.exchange(grid, streams.task(node, parties.zeros())) for _ in range(2)]
+    assert replies[1].error.reason == "it was stopped"
+    assert site.wait(PATIENCE_S) == 128 + signal.SIGTERM
 
 
 def test_with_every_client_gone_the_run_fails_clearly_and_keeps_its_rounds(scene, monkeypatch):
@@ -150,7 +165,10 @@ def test_with_every_client_gone_the_run_fails_clearly_and_keeps_its_rounds(scene
     monkeypatch.setattr(deploy, "start", once_both_have_joined)
     for name in "ab":
         scene.client(name, signal.SIGKILL)
-    with scene.training(client_wait_s=1) as run, pytest.raises(RunError, match="0 of the 1 client"):
+    with (
+        scene.training(2, client_wait_s=1) as run,
+        pytest.raises(RunError, match="0 of the 1 client"),
+    ):
         run.result(PATIENCE_S)
     assert len(scene.rows("rounds")) == 1
     assert not (scene.out / "summary.json").exists()

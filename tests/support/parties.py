@@ -1,5 +1,6 @@
 """Processes for fault tests: `python -m tests.support.parties server|controller ...`."""
 
+import ctypes
 import os
 import sys
 import time
@@ -21,12 +22,14 @@ app = ClientApp()
 def step(message, context):
     """Add 1 to the model, or NaN in as many first tasks as the node config's `spoiled` says.
 
-    In its second task, send this process the node config's `signal`.
+    In its second task, send this process the node config's `signal`, or hold the GIL for `hog_s`.
     """
     seen = context.state.setdefault("seen", MetricRecord({"tasks": 0}))
     seen["tasks"] += 1
     if seen["tasks"] == 2 and "signal" in context.node_config:
         os.kill(os.getpid(), context.node_config["signal"])
+    if seen["tasks"] == 2 and "hog_s" in context.node_config:
+        ctypes.PyDLL(None).sleep(context.node_config["hog_s"])
     time.sleep(0.05)
     change = np.nan if seen["tasks"] <= context.node_config.get("spoiled", 0) else 1
     arrays = ArrayRecord({"w": Array(message.content["arrays"]["w"].numpy() + change)})

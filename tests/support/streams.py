@@ -3,8 +3,10 @@
 import contextlib
 import queue
 import socket
+import struct
 import threading
 import time
+import uuid
 from concurrent.futures import Future
 
 import grpc
@@ -13,7 +15,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.clientapp import ClientApp
 
 from flclient import stream
-from flcommon import frames
+from flcommon import frames, wire
+from flcommon.wire import Step
 
 PATIENCE_S = 60
 
@@ -100,30 +103,34 @@ class RawClient:
             else grpc.insecure_channel(address, options)
         )
         join = self._channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
-        self.call = join(
-            iter(self._frames.get, None), metadata=[(frames.NAME_HEADER, name)], timeout=PATIENCE_S
-        )
+        headers = [(frames.NAME_HEADER, name), (frames.SESSION_HEADER, uuid.uuid4().hex)]
+        self.call = join(iter(self._frames.get, None), metadata=headers, timeout=PATIENCE_S)
 
     def send(self, *data):
         for frame in data:
             self._frames.put(frame)
 
-    def close(self):
-        self._frames.put(None)
+    def close(self, goodbye=True):
+        self.send(*[frames.goodbye("it was stopped")] * goodbye, None)
+        with contextlib.suppress(grpc.RpcError):
+            while goodbye and next(self.call, None):
+                pass
         self._channel.close()
 
 
+def answer_bytes(task_id, message):
+    """All that an honest client sends for one task: three notices, then the reply."""
+    steps = [wire.notice(step, task_id) for step in (Step.RECEIVED, Step.STARTED, Step.COMPUTED)]
+    return [b"".join(filter(len, parts)) for parts in (*steps, wire.encode(task_id, message, 1))]
+
+
 def answer_frames(task_id, message):
-    """All that an honest client sends for one task."""
-    return [
-        frames.frame(frames.Kind.RECEIVED, task_id.encode()),
-        frames.frame(frames.Kind.COMPUTED, task_id.encode()),
-        *frames.encode(task_id, message, 1.0),
-    ]
+    start = bytes([frames.Kind.DATA]) + frames.POSITION.pack(0)
+    return [start + data for data in answer_bytes(task_id, message)]
 
 
 class Link:
-    """A TCP relay on loopback that counts bytes, can be slow, and can drop its connections."""
+    """A TCP relay on loopback that counts bytes, can be slow, and can reset its connections."""
 
     def __init__(
         self, target, up_bytes_per_s=1e12, down_bytes_per_s=1e12, port=0, far_socket=socket.socket
@@ -135,12 +142,26 @@ class Link:
         self._sockets = []
         self._frozen = []
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.resets = 0
+        #: While true, new connections are closed at once.
+        self.down = False
         self.bytes = {"up": 0, "down": 0}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def freeze(self):
         """Swallow everything on the present connections, without closing them."""
-        self._frozen = list(self._sockets)
+        self._frozen += self._sockets
+
+    def reset(self):
+        """End the present connections with a TCP reset, and lose what is under way."""
+        ends, self._sockets = self._sockets, []
+        self._frozen += ends
+        for end in ends:
+            with contextlib.suppress(OSError):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                end.shutdown(socket.SHUT_RD)  # This wakes its pump, and sends nothing.
+            end.close()
+        self.resets += bool(ends)
 
     def close(self):
         for end in [self._listener, *self._sockets]:
@@ -153,7 +174,7 @@ class Link:
             while True:
                 near = self._listener.accept()[0]
                 far = self._far_socket()
-                if far.connect_ex(self._target):
+                if self.down or far.connect_ex(self._target):
                     near.close()
                     far.close()
                     continue
@@ -163,7 +184,7 @@ class Link:
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
-            while data := source.recv(2**16):
+            while data := source.recv(2**14):
                 time.sleep(len(data) / self._rates[direction])
                 if source not in self._frozen:
                     self.bytes[direction] += len(data)

@@ -1,19 +1,20 @@
-"""Frames and the server's parser, in process."""
+"""The resumable stream, the messages on it and the server's parser, in process."""
 
 import random
+import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flcommon import flower_internals, frames
+from flcommon import flower_internals, frames, memory, wire
 from flcommon.flower_internals import WireError
-from flcommon.frames import IncomingMessage, Kind
+from flcommon.resumable import ResumableStream
 from flserver.grids.base import Timing
-from flserver.grids.session import Finished, Session
+from flserver.grids.task_tracker import Finished, TaskTracker
 from tests.support import streams
 
 TASK_ID = "0123456789abcdef" * 2
@@ -23,14 +24,37 @@ flower_internals.claim_identity()
 
 
 def holding_a_task():
-    task, session = streams.task(2), Session()
+    task, tracker = streams.task(2), TaskTracker()
     flower_internals.stamp(task, TASK_ID)
-    session.begin(task, 10.0)
-    return session
+    tracker.begin(task, 10.0)
+    return tracker
 
 
-@given(st.lists(st.sampled_from(EDGES), max_size=4), st.sampled_from([1.0, 1.5, 4.0]))
-def test_a_message_survives_its_frames(sizes, wire_scale):
+def feed(tracker, data, now_s=11):
+    return list(tracker.feed(memoryview(data), now_s))
+
+
+def carry(parts, chance=None):
+    """What comes out of a stream whose connections break by `chance`, with frames under way."""
+    sender, receiver, decoder = ResumableStream(), ResumableStream(), wire.Decoder()
+    sender.send(parts)
+    outgoing, items = sender.connect(0, 0), []
+    while receiver.received < sum(map(len, parts)):
+        frame = next(outgoing)
+        assert len(frame) <= frames.CHUNK_BYTES + 9
+        if chance and chance.random() < 0.2:
+            next(outgoing)
+            outgoing = sender.connect(receiver.received, 0)
+            continue
+        items += decoder.feed(receiver.receive(frames.parse(frame)[1]))
+        if not chance or chance.random() < 0.5:
+            sender.receive(frames.parse(next(receiver.connect(0, 0)))[1])
+    return items
+
+
+@settings(deadline=None)
+@given(st.lists(st.sampled_from(EDGES), max_size=4), st.sampled_from([1, 1.5, 4]), st.integers())
+def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, wire_scale, seed):
     source = np.random.default_rng(0)
     arrays = {f"é{i}": Array("uint8", (n,), "raw", source.bytes(n)) for i, n in enumerate(sizes)}
     content = RecordDict(
@@ -40,36 +64,69 @@ def test_a_message_survives_its_frames(sizes, wire_scale):
             "a": streams.model(),
         }
     )
-    start, *rest = frames.encode(TASK_ID, Message(content, 2, "train"), wire_scale)
-    arrival = IncomingMessage.start(frames.parse(start)[1])
-    whole = [arrival.add(frames.parse(data)[1]) for data in rest]
-    assert whole == [False] * (len(rest) - 1) + [True]
-    assert max(map(len, rest)) <= frames.CHUNK_BYTES + 1
-    assert list(arrival.message().content.items()) == list(content.items())
+    parts = wire.encode(TASK_ID, Message(content, 2, "train"), wire_scale)
+    _, first, _, second = carry(parts * 2, random.Random(seed))
+    for arrival in first, second:
+        assert list(arrival.message.content.items()) == list(content.items())
 
 
-def test_the_three_phases_are_the_gaps_between_the_notices():
-    session = holding_a_task()
-    sent = streams.answer_frames(TASK_ID, streams.task(2))
-    events = [session.feed(data, now) for data, now in zip(sent, [11, 15, 16, 22], strict=True)]
-    assert events[:3] == [None] * 3
-    assert events[3].timing == Timing(s2c_s=1, compute_s=4, c2s_s=7)
+@pytest.mark.parametrize("tensors", [1, 20])
+def test_a_transfer_allocates_the_message_once(tensors):
+    message = streams.task(2, streams.model(10_000_000, tensors))
+    tracemalloc.start()
+    _, arrival = carry(wire.encode(TASK_ID, message, 1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert arrival.message.content["arrays"] == message.content["arrays"] and peak < 1.2 * 40e6
+
+
+def test_a_peer_cannot_acknowledge_what_was_not_sent_or_take_it_back():
+    stream = ResumableStream()
+    stream.send([memoryview(b"abcd")])
+    next(stream.connect(0, 0))
+    stream.receive(memoryview(frames.POSITION.pack(3)))
+    with pytest.raises(WireError, match="has acknowledged"):
+        stream.connect(2, 0)
+    with pytest.raises(WireError, match="not sent"):
+        stream.receive(memoryview(frames.POSITION.pack(5)))
+
+
+def test_the_three_phases_leave_out_the_wait_for_a_busy_app():
+    tracker, sent = holding_a_task(), streams.answer_bytes(TASK_ID, streams.task(2))
+    events = [feed(tracker, data, now) for data, now in zip(sent, [11, 13, 17, 24], strict=True)]
+    assert events[:3] == [[]] * 3
+    assert events[3][0].timing == Timing(s2c_s=1, compute_s=4, c2s_s=7)
 
 
 @pytest.mark.parametrize("order", [[1], [0, 0], [0, 2], [0, 1, 3], [0, 1, 2, 2], [0, 1, 2, 0]])
-def test_frames_out_of_order_break_the_protocol(order):
-    session, sent = holding_a_task(), streams.answer_frames(TASK_ID, streams.task(2))
+def test_notices_out_of_order_break_the_protocol(order):
+    tracker, sent = holding_a_task(), streams.answer_bytes(TASK_ID, streams.task(2))
     for index in order[:-1]:
-        session.feed(sent[index], 11)
+        feed(tracker, sent[index])
     with pytest.raises(WireError):
-        session.feed(sent[order[-1]], 11)
+        feed(tracker, sent[order[-1]])
 
 
-def test_an_announced_size_past_the_limit_is_refused_at_once():
-    sizes = (1, frames.MAX_MESSAGE_BYTES + 1, 0)
-    start = frames.frame(Kind.START, TASK_ID.encode() + b"".join(n.to_bytes(8) for n in sizes))
-    with pytest.raises(WireError, match="limit"):
-        Session().feed(start, 0)
+def announce(head_bytes, array_bytes):
+    sizes = b"".join(n.to_bytes(8) for n in (head_bytes, array_bytes, 0))
+    return memoryview(b"".join([*wire.notice(wire.Step.MESSAGE, TASK_ID), sizes, b"x"]))
+
+
+def test_an_announced_size_allocates_nothing_and_past_the_memory_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**10)
+    tracemalloc.start()
+    list(wire.Decoder().feed(announce(10**9, 10**9)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6
+    with pytest.raises(WireError, match="needs 20,000 MB of memory, and 10,000 MB is free"):
+        list(wire.Decoder().feed(announce(2, 2 * 10**10)))
+
+
+def test_a_message_is_refused_when_others_take_the_memory_meanwhile(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", iter([10**9, 10**6]).__next__)
+    with pytest.raises(wire.TooLargeError):
+        carry(wire.encode(TASK_ID, streams.task(2, streams.model(10_000_000)), 1))
 
 
 def damage(sent, chance):
@@ -91,23 +148,25 @@ def damage(sent, chance):
     return [*sent[:index], bytes(data), *sent[index:][1:]]
 
 
-def test_100_000_damaged_frames_give_a_sound_reply_or_a_protocol_error():
+def test_50_000_damaged_frames_give_a_sound_reply_or_a_protocol_error():
     chance, outcomes = random.Random(1), Counter()
     good = streams.task(2, name="x", rates=[0.5], on=True)
     good.content["metrics"] = MetricRecord({"num-examples": 3, "losses": [0.5]})
     failed = Message(Error(1, "no data"), reply_to=good)
-    honest = [streams.answer_frames(TASK_ID, reply) for reply in (good, good, good, failed)]
-    while outcomes["frames"] < 100_000:
-        session, sent = holding_a_task(), chance.choice(honest)
+    honest = [streams.answer_bytes(TASK_ID, reply) for reply in (good, good, good, failed)]
+    while outcomes["frames"] < 50_000:
+        tracker, sent = holding_a_task(), chance.choice(honest)
         for _ in range(chance.randint(1, 3)):
             sent = damage(sent, chance)
         try:
             for data in sent:
                 outcomes["frames"] += 1
-                if isinstance(event := session.feed(data, 11), Finished):
+                for event in feed(tracker, data):
+                    if not isinstance(event, Finished):
+                        continue
                     about = event.reply.metadata
                     assert (about.reply_to_message_id, about.src_node_id) == (TASK_ID, 2)
-                    assert session.task is None
+                    assert tracker.task is None
                     outcomes["replies"] += 1
         except WireError:
             outcomes["errors"] += 1

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from flclient import stream
-from flcommon import frames
+from flcommon import frames, memory, wire
 from flserver.grids.base import Site
 from flserver.grids.stream import StreamGrid
 from hybridflow_utils.errors import InputError
@@ -48,9 +48,15 @@ def test_a_model_of_150_mb_in_300_tensors_crosses_whole(grid, node):
     assert all(np.all(arrays[f"w{i}"].numpy() == i + 1) for i in range(300))
 
 
-def test_a_model_past_the_limit_is_refused_before_anything_is_sent():
-    with StreamGrid(ANY_PORT, wire_scale=1e9) as grid, pytest.raises(InputError, match="limit"):
-        grid.push_messages([task(2)])
+@pytest.mark.parametrize(
+    ("free", "reason"),
+    [([10**6], "it refused the task"), ([10**9, 10**6], "the server refused its reply")],
+)
+def test_what_does_not_fit_in_memory_fails_its_task(grid, node, monkeypatch, free, reason):
+    monkeypatch.setattr(memory, "available_bytes", iter(free).__next__)
+    reply = exchange(grid, task(node, model(5_000_000)))
+    assert reply.error.reason == f"{reason}: the message needs 20 MB of memory, and 1 MB is free"
+    assert exchange(grid, task(node_of(grid, "a"))).has_content()
 
 
 def test_tasks_share_one_copy_of_the_model(grid):
@@ -90,32 +96,6 @@ def test_padding_scales_the_bytes_both_ways_and_leaves_the_arrays():
     assert link.bytes == pytest.approx({"up": 2e6, "down": 2e6}, rel=0.01)
 
 
-def test_a_silent_link_fails_the_task_and_the_client_returns_with_its_state():
-    with StreamGrid(ANY_PORT, silence_s=2) as grid:
-        link = streams.Link(grid.address)
-        streams.serve(link.address, "a")
-        node = node_of(grid, "a")
-        exchange(grid, task(node))
-        link.freeze()
-        assert exchange(grid, task(node)).has_error()
-        assert exchange(grid, task(node_of(grid, "a"))).content["metrics"]["tasks"] == 2
-
-
-def test_a_client_that_hangs_is_dropped():
-    with StreamGrid(ANY_PORT, silence_s=3) as grid, closing(streams.RawClient(grid.address, "a")):
-        assert "no word" in exchange(grid, task(node_of(grid, "a"))).error.reason
-        assert not grid.sites()
-
-
-def test_a_closed_connection_fails_its_tasks_without_waiting_for_silence():
-    with StreamGrid(ANY_PORT, silence_s=3600) as grid:
-        with closing(streams.RawClient(grid.address, "a")):
-            node = node_of(grid, "a")
-            task_ids = grid.push_messages([task(node), task(node)])
-        assert all("closed" in reply_to(grid, task_id).error.reason for task_id in task_ids)
-        assert "not connected" in exchange(grid, task(node)).error.reason
-
-
 def test_a_client_may_start_first_and_outlives_a_server_that_fails():
     address = f"127.0.0.1:{streams.free_port()}"
     client = streams.serve(address, "a")
@@ -140,9 +120,11 @@ def test_a_failing_app_costs_one_task(grid, node):
     assert exchange(grid, task(node)).has_content()
 
 
-def test_a_reply_past_the_limit_becomes_an_error(grid):
+def test_a_reply_past_the_limit_becomes_an_error(grid, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_HEAD_BYTES", 10_000)
+
     def chatty(message, _):
-        message.content["config"]["log"] = bytes(frames.MAX_HEAD_BYTES)
+        message.content["config"]["log"] = bytes(wire.MAX_HEAD_BYTES)
         return Message(message.content, reply_to=message)
 
     streams.serve(grid.address, "a", chatty)
@@ -179,7 +161,7 @@ def test_a_second_reply_and_one_for_anothers_task_are_refused(grid, caplog):
         assert (grid.pull_messages([task_id]), grid.refused) == ([], 2)
 
 
-@pytest.mark.parametrize("data", [b"", b"\xff", bytes(2**20)], ids=["empty", "unknown", "huge"])
+@pytest.mark.parametrize("data", [b"", b"\xff", b"\3", b"\3" + bytes(99)], ids=range(4))
 def test_a_client_that_breaks_the_protocol_harms_no_other(grid, node, data):
     with closing(streams.RawClient(grid.address, "b")) as client:
         (task_id,) = grid.push_messages([task(node_of(grid, "b"))])

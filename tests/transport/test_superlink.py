@@ -110,6 +110,24 @@ def test_an_evaluation_task_travels_as_a_training_task_does(flower, grid):
     assert reply_to(grid, task_id).content["metrics"]["arrays"] == 3
 
 
+def test_an_app_with_only_a_named_train_function_is_greeted_by_that_name(flower, grid):
+    named = ClientApp(mods=[mod.hybridflow_mod])
+    named.train("finetune")(streams.add_one)
+    node = Node(flower.state, "a")
+    greeting = node.take()
+    with pytest.raises(ValueError) as refusal:
+        named(greeting, node.context)
+    node.send(Message(Error(2, f"{refusal.type}:<'{refusal.value}'>"), reply_to=greeting))
+    message = Message(task(2).content, node_of(grid, "a"), "train.finetune", ttl=86_400)
+    (task_id,) = grid.push_messages([message])
+    for _ in range(2):
+        taken = node.take()
+        node.send(named(taken, node.context))
+    assert (taken.metadata.message_type, taken.metadata.ttl) == ("train.finetune", 86_400)
+    assert reply_to(grid, task_id).content["arrays"]["w0"].numpy().tolist() == [1] * 4
+    until(lambda: grid.sites() == {node.id: Site("a", "127.0.0.1")})
+
+
 def test_300_tensors_travel_as_one_array_which_the_tasks_share(flower, grid):
     nodes, arrays = [joined(flower, grid, name) for name in "ab"], model(3000, 300)
     task_ids = grid.push_messages([task(node.id, arrays, sleep=0.1) for node in nodes])

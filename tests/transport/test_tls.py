@@ -5,13 +5,15 @@ from contextlib import closing
 
 import grpc
 import pytest
+from click.testing import CliRunner
 
 from flserver.grids.stream import StreamGrid
 from hybridflow_utils.errors import InputError
 from sdn_protocol import keys as curve
 from testbed import keys
+from testbed.commands import site
 from tests.support import streams
-from tests.support.streams import PATIENCE_S, exchange, node_of, task
+from tests.support.streams import PATIENCE_S, exchange, node_of, reply_to, task
 
 
 @pytest.fixture
@@ -112,4 +114,31 @@ def test_a_refused_request_changes_no_file(folder, server_names, sites, cause):
     before = contents(folder)
     with pytest.raises(InputError, match=cause):
         keys.make(folder, server_names, sites)
+    assert contents(folder) == before
+
+
+def test_a_revoked_site_is_shut_out_in_its_task_and_stays_out(grid, folder):
+    paris, _ = (
+        streams.serve(grid.address, n, keys=folder / "sites" / n) for n in ("paris", "oslo")
+    )
+    (task_id,) = grid.push_messages([task(node_of(grid, "paris"), sleep=2)])
+    (folder / "server/revoked.txt").write_bytes(b"\xef\xbb\xbf# lost laptop\r\n rome ")
+    assert CliRunner().invoke(site.keys, [str(folder), "--revoke", "paris"]).exit_code == 0
+    assert reply_to(grid, task_id).error.reason == "it is revoked"
+    assert "paris is revoked" in str(paris.exception(PATIENCE_S))
+    assert exchange(grid, task(node_of(grid, "oslo"))).has_content()
+    with pytest.raises(InputError, match="rome is revoked"):
+        keys.make(folder, [], ["rome"])
+
+    (folder / "server/revoked.txt").write_text("paris", encoding="utf-16")
+    again = streams.serve(grid.address, "paris", keys=folder / "sites/paris")
+    assert "paris is revoked" in str(again.exception(PATIENCE_S))
+    with pytest.raises(InputError, match="must list site names"):
+        StreamGrid("127.0.0.1:0", folder / "server")
+
+
+def test_a_misspelt_name_revokes_nobody(folder):
+    before = contents(folder)
+    with pytest.raises(InputError, match="no site 'pari'"):
+        keys.revoke(folder, ["oslo", "pari"])
     assert contents(folder) == before

@@ -1,0 +1,173 @@
+"""Peak memory with a large model: `python -m benchmarks.large_model [--gb 1.5]`.
+
+Two rounds through `deploy.start` with the int4 codec and `hybridflow client` processes on
+loopback, then the same training under Flower's own gRPC server with FedAvg. A peak is a process's
+largest resident size, less that in a run with a tiny model, in units of the model's size.
+
+`--echo` sends one array of that size to a site and back instead, and compares the bytes.
+"""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+import time
+import zlib
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient, start_client
+from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerConfig, start_server
+from flwr.server.strategy import FedAvg
+
+from flserver import deploy
+from flserver.grids.stream import StreamGrid
+
+ROUNDS, TENSORS, COLUMNS, TINY_GB = 2, 100, 256, 1e-4
+MODULE = "benchmarks.large_model"
+
+app = ClientApp()
+
+
+def _step(weights: list[np.ndarray]) -> list[np.ndarray]:
+    """Train in place, as a framework does."""
+    for array in weights:
+        array += 0.01 * np.random.default_rng().random(array.shape, np.float32)
+    return weights
+
+
+@app.train()
+def train(task: Message, _: Context) -> Message:
+    arrays = task.content.array_records["arrays"]
+    trained = zip(arrays, _step(arrays.to_numpy_ndarrays()), strict=True)
+    record = ArrayRecord({name: Array(array) for name, array in trained})
+    content = RecordDict({"arrays": record, "metrics": MetricRecord({"num-examples": 100})})
+    return Message(content, reply_to=task)
+
+
+@app.query()
+def echo(task: Message, _: Context) -> Message:
+    return Message(task.content, reply_to=task)
+
+
+class _FlowerClient(NumPyClient):
+    def fit(self, parameters: list[np.ndarray], config: Any) -> Any:
+        return _step(parameters), 100, {}
+
+
+def _model(gb: float) -> list[np.ndarray]:
+    shape, random = (
+        (max(1, round(gb * 1e9 / 4 / TENSORS / COLUMNS)), COLUMNS),
+        np.random.default_rng(0),
+    )
+    return [random.random(shape, np.float32) for _ in range(TENSORS)]
+
+
+def _our_server(address: str, gb: float, sites: int) -> None:
+    initial = ArrayRecord({f"w{i}": Array(array) for i, array in enumerate(_model(gb))})
+    with StreamGrid(address) as grid:
+        result = deploy.start(None, grid, initial, ROUNDS, min_clients=sites, codec="int4")
+    assert result.arrays["w0"].numpy().mean() > initial["w0"].numpy().mean()
+
+
+def _flower_server(address: str, gb: float, sites: int) -> None:
+    strategy = FedAvg(
+        fraction_evaluate=0,
+        min_fit_clients=sites,
+        min_available_clients=sites,
+        initial_parameters=ndarrays_to_parameters(_model(gb)),
+        fit_metrics_aggregation_fn=lambda metrics: {"sites": len(metrics)},
+    )
+    history = start_server(server_address=address, config=ServerConfig(ROUNDS), strategy=strategy)
+    assert [n for _, n in history.metrics_distributed_fit["sites"]] == [sites] * ROUNDS
+
+
+def _flower_site(address: str, gb: float, sites: int) -> None:
+    start_client(server_address=address, client=_FlowerClient().to_client(), insecure=True)
+
+
+def _echo_server(address: str, gb: float, sites: int) -> None:
+    data = os.urandom(2**20 + 1) * round(gb * 1e9 / (2**20 + 1))
+    content = RecordDict({"arrays": ArrayRecord({"x": Array("uint8", (len(data),), "raw", data)})})
+    with StreamGrid(address) as grid:
+        while not grid.sites():
+            grid.wait(1)
+        (reply,) = grid.send_and_receive([Message(content, next(iter(grid.sites())), "query")])
+    assert reply.has_content(), reply.error
+    assert zlib.crc32(reply.content.array_records["arrays"]["x"].data) == zlib.crc32(data)
+
+
+ROLES = {f.__name__: f for f in (_our_server, _flower_server, _flower_site, _echo_server)}
+
+
+def _peaks(server: str, gb: float, sites: int) -> np.ndarray:
+    """Run to the end. The peak bytes of the server and of the largest site, and the seconds."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, began_s = f"127.0.0.1:{port}", time.monotonic()
+    role = [MODULE, "--gb", gb, "--sites", sites, "--address", address, "--role"]
+    with ExitStack() as stack:
+
+        def start(*arguments: object) -> subprocess.Popen[bytes]:
+            process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)])
+            stack.callback(process.kill)
+            return process
+
+        processes = [start(*role, server)]
+        while processes[0].poll() is None and not _listening(port):
+            time.sleep(0.2)
+        for number in range(sites):
+            ours = ["testbed", "client", f"{MODULE}:app", "--server", address, "--name", number]
+            processes.append(start(*([*role, "_flower_site"] if "flower" in server else ours)))
+        peaks = [_peak_bytes(process) for process in processes]
+    return np.array([peaks[0], max(peaks[1:]), time.monotonic() - began_s])
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _peak_bytes(process: subprocess.Popen[bytes]) -> int:
+    if process.returncode is None:
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if not process.returncode:
+            return 1024 * usage.ru_maxrss
+    sys.exit(f"{process.args!r} ended with status {process.returncode}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gb", type=float, default=1.5, help="the model's size")
+    parser.add_argument("--sites", type=int, default=2)
+    parser.add_argument("--echo", action="store_true", help="only a transfer there and back")
+    parser.add_argument("--no-flower", action="store_true", help="leave out stock Flower")
+    parser.add_argument("--role", choices=ROLES, help=argparse.SUPPRESS)
+    parser.add_argument("--address", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    if args.role:
+        ROLES[args.role](args.address, args.gb, args.sites)
+        return
+    runs, sites = {"HybridFLow, int4": "_our_server"}, args.sites
+    if args.echo:
+        runs, sites = {"There and back, unchanged": "_echo_server"}, 1
+    elif not args.no_flower:
+        runs["Stock Flower"] = "_flower_server"
+    print(
+        f"| {args.gb:g} GB, {sites} sites | Site's peak | Server's peak | Time |\n|---|---|---|---|"
+    )
+    for label, server in runs.items():
+        tiny, large = _peaks(server, TINY_GB, sites), _peaks(server, args.gb, sites)
+        on_server, on_site = (large - tiny)[:2] / (args.gb * 1e9)
+        print(f"| {label} | {on_site:.1f} | {on_server:.1f} | {large[2]:.0f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
