@@ -5,10 +5,12 @@ The app runs in the caller's thread. Another thread keeps the connection, whatev
 
 import logging
 import random
+import signal
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -60,10 +62,24 @@ def serve(
     identity = read_identity(server, keys, insecure)
     flower_internals.claim_identity()
     context = Context(0, 0, node_config, RecordDict(), run_config or {})
-    with closing(_Dialer(server, name, identity)) as dialer:
+    with _exit_on_sigterm(), closing(_Dialer(server, name, identity)) as dialer:
         while task := dialer.next_task():
             _run(*task, app, context)
             del task  # Or its arrays would stay during the next download.
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Exit by an exception, so that the server gets a goodbye. A caller's own handler stays."""
+    ours = threading.current_thread() is threading.main_thread()
+    ours = ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @dataclass

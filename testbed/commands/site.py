@@ -1,8 +1,6 @@
 """`hybridflow keys` and `client`."""
 
 import logging
-import signal
-import sys
 from pathlib import Path
 
 import click
@@ -65,6 +63,4 @@ def client(
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").propagate = False
-    # Exit by an exception, so that the site tells the server not to wait for it.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     join(app, server, name, keys, insecure, node_config, run_config)
