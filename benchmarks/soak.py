@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from flserver.results import checkpoint
-from mininet_topos import sandbox
+from mininet_topos import linux, sandbox
 from testbed.config import load
 from testbed.emulation.job import EmulationJob, User
 from testbed.emulation.stack import Stack
@@ -79,6 +79,16 @@ def server_kill(stack: Stack, rng: random.Random) -> Iterator[float]:
     yield 0
 
 
+def connection_resets(stack: Stack, rng: random.Random) -> Iterator[float]:
+    """Reset every client's connection, three times, about 5 s apart."""
+    for number in range(3):
+        yield rng.uniform(2.5, 7.5) if number else 0
+        with linux.inside(stack.network.namespace(stack.layout.server.name)):
+            killed = linux.run("ss", "--kill", "--tcp", "--no-header", "state", "established")
+        if not (killed or number):
+            raise linux.EmulationError("ss reset no connection: it needs CONFIG_INET_DIAG_DESTROY")
+
+
 def _freeze(pid: int) -> Iterator[float]:
     os.kill(pid, signal.SIGSTOP)
     yield OUTAGE_S
@@ -87,7 +97,7 @@ def _freeze(pid: int) -> Iterator[float]:
 
 FAULTS: list[Fault] = [
     *(link_down, link_flap, switch_reconnect, controller_kill, controller_stop),
-    *(client_kill, client_stop, server_kill),
+    *(client_kill, client_stop, server_kill, connection_resets),
 ]
 
 

@@ -36,6 +36,7 @@ FIRST_RETRY_S, RETRY_S = 0.05, 1.0
 GOODBYE_S = 2.0
 _OPTIONS = [
     *frames.GRPC_OPTIONS,
+    ("grpc.http2.ping_timeout_ms", 2**31 - 1),  # Heartbeats do this work.
     # A proxy would hide this site's address, and a retry would keep a copy of each upload.
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),

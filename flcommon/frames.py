@@ -26,11 +26,9 @@ MISSED_HEARTBEATS = 4
 POSITION = struct.Struct("!Q")
 _WELCOME = struct.Struct("!ddQ")
 
-#: By default gRPC cuts a slow transfer when a ping or a setting queues behind it.
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", 1 + POSITION.size + CHUNK_BYTES),
-    ("grpc.http2.ping_timeout_ms", 2**31 - 1),
-    ("grpc.settings_timeout", 2**31 - 1),
+    ("grpc.settings_timeout", 2**31 - 1),  # A setting can queue behind a slow transfer.
 ]
 
 

@@ -46,6 +46,8 @@ class _Session:
     #: Tasks behind the one in flight, with their bytes.
     queue: deque[tuple[Message, list[Part]]] = field(default_factory=deque)
     call: grpc.ServicerContext | None = None
+    #: When its last frame came.
+    heard_s: float = 0.0
     #: Without a call: how much longer the site is waited for.
     wait_s: float = 0.0
     #: Held to take in a frame or to change `call`. Take it before the grid's lock.
@@ -85,7 +87,7 @@ class StreamGrid(MailboxGrid):
         self._server = grpc.server(
             ThreadPoolExecutor(MAX_CLIENTS, "stream"),
             [grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: join})],
-            options=_options(self._heartbeat_s),
+            options=_options(silence_s),
             maximum_concurrent_rpcs=MAX_CLIENTS,
         )
         self.address = f"{listen.rpartition(':')[0]}:{_bind(self._server, listen, identity)}"
@@ -176,7 +178,7 @@ class StreamGrid(MailboxGrid):
                 call.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
             if session.call:
                 session.call.cancel()
-            session.call, session.site = call, site
+            session.call, session.site, session.heard_s = call, site, self.now()
             welcome = frames.Welcome(self.wire_scale, self._silence_s, session.stream.received)
         reader = threading.Thread(target=self._read, args=(session, call, incoming), daemon=True)
         reader.start()
@@ -246,7 +248,8 @@ class StreamGrid(MailboxGrid):
             return
         if kind is not Kind.DATA:
             raise WireError(f"a {kind.name} frame out of place")
-        for event in session.tracker.feed(session.stream.receive(body), self.now()):
+        session.heard_s = self.now()
+        for event in session.tracker.feed(session.stream.receive(body), session.heard_s):
             with self._lock:
                 if isinstance(event, Finished):
                     self._deliver(event.reply, event.timing)
@@ -261,14 +264,18 @@ class StreamGrid(MailboxGrid):
         with session.reading, self._lock:
             call.cancel()
             if session.call is call:
-                tracker, silence_s = session.tracker, self._silence_s
-                worked_s = self.now() - tracker.times_s[0] if tracker.task else 0.0
-                session.call = None
-                session.wait_s = min(max(silence_s, worked_s), LONGEST_WAIT * silence_s)
+                session.call, session.wait_s = None, self._wait_s(session)
                 session.stream.disconnect()
                 log.info(
                     "%s lost its connection; waiting %.0f s", session.site.name, session.wait_s
                 )
+
+    def _wait_s(self, session: _Session) -> float:
+        """The wait runs from the site's last frame, but leaves it time to call again."""
+        tracker, silence_s = session.tracker, self._silence_s
+        worked_s = session.heard_s - tracker.times_s[0] if tracker.task else 0.0
+        until_s = session.heard_s + min(max(silence_s, worked_s), LONGEST_WAIT * silence_s)
+        return max(until_s - self.now(), frames.MISSED_HEARTBEATS * self._heartbeat_s)
 
     def _remove(self, session: _Session, reason: str) -> None:
         """End a session, and fail its tasks."""
@@ -304,13 +311,14 @@ class StreamGrid(MailboxGrid):
                             self._remove(session, "it lost its connection, and did not come back")
 
 
-def _options(heartbeat_s: float) -> list[tuple[str, int]]:
+def _options(silence_s: float) -> list[tuple[str, int]]:
     """Ping a site that misses its heartbeats: gRPC answers even while the app holds the GIL."""
     return [
         *frames.GRPC_OPTIONS,
         ("grpc.so_reuseport", 0),
-        ("grpc.keepalive_time_ms", round(2000 * heartbeat_s)),
-        ("grpc.keepalive_timeout_ms", round(1000 * frames.MISSED_HEARTBEATS * heartbeat_s)),
+        ("grpc.keepalive_time_ms", round(2000 * silence_s / frames.HEARTBEATS)),
+        ("grpc.keepalive_timeout_ms", round(1000 * silence_s)),
+        ("grpc.http2.ping_timeout_ms", round(1000 * silence_s)),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
