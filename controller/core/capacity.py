@@ -2,6 +2,8 @@
 
 # A rate within this factor of the capacity agrees with it.
 TOLERANCE = 1.15
+# A lowered capacity was wrong if the link carries it this many times in a row with no queue.
+MAX_UNQUEUED = 4
 # The schedulers avoid a link that was found slow, so nothing would show its recovery. The guess
 # returns once the link has gone unused for this many times as long as it has run full.
 RETRY_FACTOR = 20
@@ -24,6 +26,7 @@ class CapacityEstimator:
         self.learnt_mbps: float | None = None
         self._higher_mbps: float | None = None  # a sample that waits for a second one
         self._lower_mbps: float | None = None
+        self._unqueued = 0
         self._full_for_s = 0.0
         self._retry_s = 0.0
 
@@ -36,8 +39,11 @@ class CapacityEstimator:
         """Take the mean rate of the `span_s` up to `now`."""
         if agree(rate_mbps, self.mbps):
             self._lower_mbps = None
+            self._unqueued = 0 if is_saturated else self._unqueued + 1
             if is_saturated:
                 self._higher_mbps = None
+            elif self._unqueued >= MAX_UNQUEUED and self.mbps < self.guess_mbps:
+                self._learn(self.guess_mbps)
         elif rate_mbps > self.mbps:
             first, self._higher_mbps, self._lower_mbps = self._higher_mbps, rate_mbps, None
             if first:
@@ -46,8 +52,8 @@ class CapacityEstimator:
             first, self._lower_mbps, self._higher_mbps = self._lower_mbps, rate_mbps, None
             if first:
                 self._learn(max(first, rate_mbps))
-        elif self._lower_mbps and rate_mbps > TOLERANCE * self._lower_mbps:
-            self._lower_mbps = None
+        elif self._lower_mbps and TOLERANCE * rate_mbps > self._lower_mbps:
+            self._lower_mbps = None  # The link has carried as much with no queue.
         if self.learnt_mbps and agree(rate_mbps, self.learnt_mbps):
             self._full_for_s += span_s
             self._postpone_retry(now)
@@ -62,7 +68,7 @@ class CapacityEstimator:
     def _learn(self, mbps: float) -> None:
         self.learnt_mbps = None if agree(mbps, self.guess_mbps) else mbps
         self._higher_mbps = self._lower_mbps = None
-        self._retry_s = 0.0
+        self._unqueued, self._retry_s = 0, 0.0
 
     def _postpone_retry(self, now: float) -> None:
         self._retry_s = now + min(max(RETRY_FACTOR * self._full_for_s, MIN_RETRY_S), MAX_RETRY_S)

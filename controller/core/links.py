@@ -76,7 +76,7 @@ class _Record:
     tcp_slack_for_s: float = 0.0
 
     def add_load(self, load: Load) -> None:
-        self.load, capacity_mbps = load, self.capacity.mbps
+        capacity_mbps = self.capacity.mbps
         background_mbps = min(max(load.total_mbps - load.training_mbps, 0.0), capacity_mbps)
         tcp_mbps = min(load.tcp_mbps, background_mbps)
         other_mbps = background_mbps - tcp_mbps
@@ -142,7 +142,7 @@ class LinkStore:
     def __init__(self, config: ControllerConfig) -> None:
         self._config = config
         self._records: dict[Link, _Record] = {}
-        self._tunnels: dict[int, set[int]] = defaultdict(set)  # the far ends, by switch
+        self._tunnels: set[Link] = set()
         self._unstated_mbps = config.capacity_mbps  # the guess where the config states nothing
         self._now = -math.inf
 
@@ -151,12 +151,12 @@ class LinkStore:
         if (src, dst) not in self._records:
             self._records[src, dst] = _Record(CapacityEstimator(self._guess_mbps(src, dst)))
             if is_tunnel:
-                self._tunnels[src].add(dst)
+                self._tunnels.add((src, dst))
 
     def remove(self, src: int, dst: int) -> None:
         """Forget a link, if it is kept."""
         self._records.pop((src, dst), None)
-        self._tunnels.get(src, set()).discard(dst)
+        self._tunnels.discard((src, dst))
 
     def capacity_mbps(self, src: int, dst: int) -> float:
         """A kept link's present capacity."""
@@ -177,7 +177,7 @@ class LinkStore:
         was_outlier, record.had_outlier = record.had_outlier, is_outlier
         if is_outlier and not was_outlier:
             return
-        self._now = max(self._now, load.at_s)
+        self._now, record.load = max(self._now, load.at_s), load
         self._learn_capacity(src, dst, load)
         record.add_load(load)
 
@@ -205,8 +205,8 @@ class LinkStore:
         capacity = self._records[src, dst].capacity
         before_mbps, rate_mbps = capacity.mbps, load.total_mbps
         is_saturated = load.is_queued and load.is_bulk and rate_mbps >= MIN_MBPS
-        if is_saturated and rate_mbps < before_mbps:
-            rate_mbps = min(rate_mbps + self._shared_mbps(src, dst), before_mbps)
+        if is_saturated and rate_mbps < before_mbps and (src, dst) in self._tunnels:
+            rate_mbps = min(self._through_queue_mbps(src, dst), before_mbps)
         capacity.update(load.at_s, load.span_s, rate_mbps, is_saturated)
         if capacity.mbps == before_mbps:
             return
@@ -218,18 +218,23 @@ class LinkStore:
             for link, record in self._records.items():
                 record.capacity.guess_mbps = self._guess_mbps(*link)
 
-    def _shared_mbps(self, src: int, dst: int) -> float:
-        """What other tunnels send through this one's queue, if that is a site's access link.
+    def _through_queue_mbps(self, src: int, dst: int) -> float:
+        """The most that may have passed the queue which a tunnel's probes have met.
 
-        It is if all the tunnels that leave `src`, or all that enter `dst`, are queued.
+        A gateway's probes reach the controller over the same routes as its tunnels. So the queue
+        may be that of the other direction, or that of the access link of any site whose outgoing
+        or incoming tunnels are all queued.
         """
-        if dst not in self._tunnels.get(src, ()):
-            return 0.0
-        leaving = [(src, far) for far in self._tunnels[src] if far != dst]
-        entering = [(far, dst) for far in self._tunnels[dst] if far != src]
-        shared_mbps = 0.0
-        for links in (leaving, entering):
-            loads = [self._records[link].load for link in links if link in self._records]
-            if all(load.is_queued for load in loads):
-                shared_mbps = max(shared_mbps, sum(load.total_mbps for load in loads))
-        return shared_mbps
+        pair_mbps = 0.0
+        site_mbps: dict[int, float] = defaultdict(float)
+        unqueued_from, unqueued_to = set(), set()
+        for link in self._tunnels:
+            load = self._records[link].load
+            pair_mbps += load.total_mbps if link in ((src, dst), (dst, src)) else 0.0
+            for site in link:
+                site_mbps[site] += load.total_mbps
+            if not load.is_queued:
+                unqueued_from.add(link[0])
+                unqueued_to.add(link[1])
+        unqueued = unqueued_from & unqueued_to
+        return max([pair_mbps, *(mbps for n, mbps in site_mbps.items() if n not in unqueued)])

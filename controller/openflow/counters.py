@@ -13,10 +13,12 @@ from controller.core.links import Load
 from controller.openflow import rules
 from controller.openflow.messages import ALL_ONES
 from controller.openflow.packets import TCP
+from controller.openflow.queueing import MIN_QUEUE_S
 
 HEADER_BYTES = 100  # a packet of this size or less is taken for an acknowledgement
 ACTIVE_SHARE = 0.004  # of the link's capacity; a slower flow is not counted
 MIN_BULK_BYTES = 20_000  # of payload in one poll; probes and keep-alives stay below it
+MIN_QUEUE_BYTES = 3_000  # on a slow link, a probe waits long behind a single packet
 LAG_S = 1.0
 IDLE_BYTES = 2_000
 # Two readings closer than this share of the poll interval give too noisy a rate.
@@ -52,9 +54,9 @@ class LinkMeter:
         entries: list[Any],
         capacity_mbps: float,
         transfers: int,
-        is_queued: bool,
+        wait_s: float,
     ) -> Load | None:
-        """Take one poll's port stats and entries.
+        """Take one poll's port stats and entries, and the least time that probes were queued.
 
         There is no load at the first poll or after a reset. Nor is there one if the poll is too
         early or the entries lag; the next then covers both.
@@ -85,6 +87,8 @@ class LinkMeter:
         active = [growth.priority for growth in others if growth.payload > least]
         self.has_unlisted_flow = any(priority != rules.ONE_FLOW for priority in active)
         self.carried_packets = counted > 0
+        is_bulk = sum(growth.payload for growth in grown) > max(counted / 2, MIN_BULK_BYTES)
+        queued_bytes = wait_s * arrived / span_s
         return Load(
             now,
             span_s,
@@ -93,8 +97,8 @@ class LinkMeter:
             tcp_mbps=background_arrived * tcp_share * mbps_per_byte,
             flows=len(active),
             transfers=transfers,
-            is_queued=is_queued,
-            is_bulk=sum(growth.payload for growth in grown) > max(counted / 2, MIN_BULK_BYTES),
+            is_queued=wait_s > MIN_QUEUE_S and (queued_bytes > MIN_QUEUE_BYTES or not is_bulk),
+            is_bulk=is_bulk,
         )
 
     def _growth(self, entry: Any) -> _Growth:

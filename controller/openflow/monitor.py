@@ -10,7 +10,10 @@ from controller.openflow.switch import Switch
 from controller.openflow.topology import Topology
 
 POLL_TIMEOUT_S = 5.0
-QUEUE_PROBES_A_POLL = 5
+# A link that is queued though it seems to have room is probed this often. With fewer probes than
+# the minimum, a stall of the controller could look like a queue that stood all the time.
+QUEUE_PROBES_A_POLL, MIN_QUEUE_PROBES = 6, 4
+MIN_PROBE_GAP_S = 0.15
 
 
 class Monitor:
@@ -32,6 +35,7 @@ class Monitor:
     ) -> None:
         self._switch, self._topology, self._store = switch, topology, store
         self._transfers, self._interval_s = transfers, interval_s
+        self._min_probes = min(MIN_QUEUE_PROBES, int(interval_s / MIN_PROBE_GAP_S))
         self._due_s = self._queue_probe_s = first_poll_s
         self._open_since_s: float | None = None
         self._ports: tuple[float, dict[int, Any]] | None = None
@@ -87,13 +91,14 @@ class Monitor:
             if (link := self._topology.link_into(end)) is None or port not in ports:
                 continue
             meter = meters[port] = self._meters.get(port) or LinkMeter(self._interval_s)
+            min_probes = self._min_probes if self._store.has_room(*link) else 0
             if load := meter.update(
                 now,
                 ports[port],
                 counters[port],
                 self._store.capacity_mbps(*link),
                 self._transfers[link],
-                self._topology.queue_into(end).end_interval(),
+                self._topology.queue_into(end).end_interval(min_probes),
             ):
                 self._store.record_load(*link, load)
             if meter.carried_packets:

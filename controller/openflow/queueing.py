@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 PROBES_A_SAMPLE = 8
-MIN_QUEUE_S = 0.005
+MIN_QUEUE_S = 0.010  # less may be the jitter of a busy switch or controller
 # The delay with no queue is the least of the last one or two such periods, since routes change.
 BASE_PERIOD_S = 300.0
 
@@ -22,7 +22,8 @@ class QueueDetector:
 
     def __init__(self) -> None:
         self.is_queued = False  # whether the latest probe was delayed or lost
-        self._was_always_queued = False
+        self._latest_wait_s = self._least_wait_s = 0.0
+        self._probes = 0
         self._delays_s: deque[float] = deque(maxlen=PROBES_A_SAMPLE)
         self._bases_s = math.inf, math.inf  # of the last period and of this one
         self._period = 0.0
@@ -34,10 +35,13 @@ class QueueDetector:
         if delay_s is not None:
             self._delays_s.append(delay_s)
             self._bases_s = self._bases_s[0], min(self._bases_s[1], low_delay_s(self._delays_s))
-        self.is_queued = delay_s is None or delay_s > min(self._bases_s) + MIN_QUEUE_S
-        self._was_always_queued &= self.is_queued
+        self._latest_wait_s = math.inf if delay_s is None else delay_s - min(self._bases_s)
+        self._least_wait_s = min(self._least_wait_s, self._latest_wait_s)
+        self._probes += 1
+        self.is_queued = self._latest_wait_s > MIN_QUEUE_S
 
-    def end_interval(self) -> bool:
-        """Say whether the queue has stood since before the last call."""
-        always, self._was_always_queued = self._was_always_queued, self.is_queued
-        return always
+    def end_interval(self, min_probes: int) -> float:
+        """The least wait of the probes since the last call and the one before; 0 with too few."""
+        wait_s = self._least_wait_s if self._probes >= min_probes else 0.0
+        self._least_wait_s, self._probes = self._latest_wait_s, 0
+        return wait_s

@@ -57,6 +57,15 @@ def test_short_transfers_that_each_poll_happens_to_meet_do_not_lower_the_capacit
         assert net.links()[1, 2]["capacity_mbps"] == 10
 
 
+@pytest.mark.parametrize(("mbps", "delay_s"), [(5, 0.008), (0.5, 0.025)])
+def test_jitter_and_the_wait_behind_a_packet_are_no_queue(mbps, delay_s):
+    net = square(capacity_mbps=2 * mbps)
+    net.run(2)
+    delay_probes(net, net.ends(2, 3)[1], lambda: delay_s)
+    load(net, "b", "a", mbps, seconds=6)
+    assert net.links()[2, 3]["capacity_mbps"] == 2 * mbps
+
+
 def test_a_link_that_carries_more_than_its_capacity_gets_more():
     net = square(capacity_mbps=1)
     load(net, "b", "a", 80, seconds=5)
