@@ -9,7 +9,7 @@ import click
 
 from flserver.errors import RunError
 from hybridflow_utils.errors import InputError
-from testbed.commands import compare, controller, run, site
+from testbed.commands import compare, controller, gateway, run, site
 
 COMMANDS = [
     run.run,
@@ -18,6 +18,7 @@ COMMANDS = [
     compare.report,
     controller.controller,
     controller.plan,
+    gateway.gateway,
     site.keys,
     site.client,
 ]
