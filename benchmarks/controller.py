@@ -1,21 +1,18 @@
-"""The controller's speed. `python -m benchmarks.controller [live|model]` prints a Markdown table.
+"""The controller's speed on Mininet with background traffic, beside Ryu's stock discovery.
 
-live   On Mininet with background traffic, beside Ryu's stock discovery (needs root).
-model  The controller's own CPU time against modelled switches, up to ten times the usual size.
+`python -m benchmarks.controller` prints a Markdown table. It needs root.
 """
 
 import argparse
 import json
 import os
-import resource
 import statistics
 import subprocess
-import tempfile
+import sys
 import time
 import urllib.request
 from collections.abc import Callable
-from contextlib import suppress
-from importlib import import_module
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +21,15 @@ from mininet_topos.background import Background
 from mininet_topos.config import NetworkConfig
 from mininet_topos.linux import run
 from mininet_topos.network import EmulatedNetwork
+from sdn_protocol.client import ZmqController
 from sdn_protocol.messages import EstimateRequest
 
-live_controller: Any = import_module("tests.support.live_controller")
-
+RYU_MANAGER = str(Path(sys.executable).with_name("ryu-manager"))
+COMMANDS = {
+    "ryu": [RYU_MANAGER, str(Path(__file__).parents[1] / "controller/hybridflow.py")],
+    "os-ken": [sys.executable, "-m", "testbed", "controller"],
+}
 LIVE = ("gabriel/15/9", "gabriel/35/0")
-MODELLED = ("gabriel/35/0", "gabriel/350/0")
 MODEL_BYTES = 1_420_000
 IDLE_S = 10
 
@@ -67,13 +67,20 @@ def ours(name: str, framework: str, mbps: float) -> list[str]:
     """Time discovery, estimates, idling, a repair and a restart."""
     net = _network(name, mbps)
     layout, links = net.layout, 2 * net.layout.graph.number_of_edges()
-    clients = {client.name: client.ip for client in layout.clients}
-    with live_controller.LiveController(tempfile.mkdtemp(), framework, capacity_mbps=mbps) as live:
+    clients = {host.name: host.ip for host in layout.clients}
+    config, log = sandbox.PRIVATE / "controller.yaml", sandbox.PRIVATE / "controller.log"
+    endpoint = f"ipc://{sandbox.PRIVATE}/controller"
+    config.write_text(json.dumps({"listen": endpoint, "capacity_mbps": mbps}))
+    with closing(ZmqController(endpoint, timeout_s=60)) as client, log.open("a") as output:
+
+        def start() -> subprocess.Popen[bytes]:
+            env = {**os.environ, "HYBRIDFLOW_CONFIG": str(config), "OMP_NUM_THREADS": "1"}
+            return subprocess.Popen(COMMANDS[framework], env=env, stdout=output, stderr=output)
 
         def estimate(round: int) -> Any:
             # Leaving a client out of every other round makes paths change.
             asked = dict(list(clients.items())[round % 2 :])
-            reply = live.client.estimate(
+            reply = client.estimate(
                 EstimateRequest(
                     round=round, model_bytes=MODEL_BYTES, server=layout.server.ip, clients=asked
                 )
@@ -81,9 +88,10 @@ def ours(name: str, framework: str, mbps: float) -> list[str]:
             assert not reply.unreachable, reply.unreachable
             return reply
 
-        live.links()
+        process = start()
+        client.snapshot()
         _connect(net)
-        discovery_s = _seconds_until(lambda: len(live.links()) == links)
+        discovery_s = _seconds_until(lambda: len(client.snapshot().links) == links)
         Background(net, seed=1)
         time.sleep(10)
         first_s = _seconds_until(lambda: estimate(0))
@@ -91,14 +99,14 @@ def ours(name: str, framework: str, mbps: float) -> list[str]:
         for round in range(1, 11):
             time.sleep(0.5)
             later_s.append(_seconds_until(lambda: estimate(round)))  # noqa: B023
-        share = _core_share(live.process.pid)
+        share = _core_share(process.pid)
 
         a, b = next(p.s2c for p in estimate(12).paths.values() if len(p.s2c) > 2)[:2]
-        log = live.log
         net.set_link(a, b, up=False)
         repair_s = _seconds_until(lambda: "a link failed" in log.read_text())
-        live.kill()
-        live.start()
+        process.kill()
+        process.wait()
+        start()
         restart_s = _seconds_until(lambda: estimate(14))
     return [
         f"{discovery_s:.2f} s",
@@ -120,7 +128,7 @@ def stock(name: str, mbps: float) -> list[str]:
             return len(json.load(opener.open("http://127.0.0.1:8080/v1.0/topology/links")))
         return None
 
-    command = [live_controller.COMMANDS["ryu"][0], "--observe-links", "ryu.app.rest_topology"]
+    command = [RYU_MANAGER, "--observe-links", "ryu.app.rest_topology"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _seconds_until(lambda: known() == 0)
     _connect(net)
@@ -128,44 +136,15 @@ def stock(name: str, mbps: float) -> list[str]:
     return [f"{discovery_s:.2f} s", f"{_core_share(process.pid):.1%}", "", "", "", ""]
 
 
-def modelled(name: str) -> list[str]:
-    """The CPU time in the controller's logic, leaving out the framework and the sockets."""
-    layout = topology.build(NetworkConfig(backend="sim", topology=name), 1)
-    hosts = {host.name: host.switch for host in (layout.server, *layout.clients)}
-    model = import_module("tests.support.switch_model")
-    net = model.Network(layout.graph.edges, hosts, scheduler="tuned")
-
-    def cost_s(action: Callable[[], object]) -> str:
-        before = net.controller_s
-        action()
-        return f"{net.controller_s - before:.3f} s"
-
-    def fail_link() -> None:
-        net.set_ports(net.ends(*next(iter(layout.graph.edges(layout.server.switch)))), up=False)
-        net.run(0.3)
-
-    costs = [net.start, net.estimate, lambda: net.estimate(round=2), lambda: net.run(1), fail_link]
-    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024  # noqa: E731
-    return [*map(cost_s, costs), f"{len(net.rules()):,}", f"{peak()} MB"]
-
-
 def _row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
-    """Print the tables."""
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["live", "model"], default="live")
     parser.add_argument("--mbps", type=float, default=10, help="each link's capacity")
     args = parser.parse_args()
-    if args.part == "model":
-        steps = ("Discovery", "First estimate", "Next estimate", "Idle second", "Link failure")
-        _row("Topology", *steps, "Rules", "Peak memory, with the model")
-        _row(*["---"] * 8)
-        for name in MODELLED:
-            _row(name, *modelled(name))
-        return
     steps = ("All links known", "Idle core", "First estimate", "Later: median (max)", "Repair")
     _row("Topology", "Controller", *steps, "Restart")
     _row(*["---"] * 8)

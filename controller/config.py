@@ -125,11 +125,13 @@ def load(path: Path | None = None) -> ControllerConfig:
             "indent the controller's settings under it"
         )
     config = validate(ControllerConfig, content.get("controller", content) or {}, str(named))
-    return _anchored(config, [Path(named).parent, Path.cwd()])
+    return _with_full_paths(config, [Path(named).parent, Path.cwd()])
 
 
-def _anchored(section: Section, folders: list[Path]) -> Section:
+def _with_full_paths(section: Section, folders: list[Path]) -> Section:
     """`section` with its relative paths found as an experiment's are."""
     files = {key: locate(value, folders) for key, value in section if isinstance(value, Path)}
-    inner = {key: _anchored(value, folders) for key, value in section if isinstance(value, Tls)}
+    inner = {
+        key: _with_full_paths(value, folders) for key, value in section if isinstance(value, Tls)
+    }
     return section.model_copy(update=files | inner)

@@ -35,6 +35,6 @@ def prepare_threads() -> None:
             handler.lock = native.RLock()
 
 
-def run_aside(work: Callable[[], Result]) -> Result:
+def run_in_thread(work: Callable[[], Result]) -> Result:
     """Run `work` so that it holds up only the calling thread, even a green one."""
     return import_module("eventlet.tpool").execute(work) if NAME == "ryu" else work()

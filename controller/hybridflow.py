@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from controller import framework, listener, memory
+from controller import framework, listener, saved_state
 from controller.config import ControllerConfig, load
 from controller.endpoint import Endpoint
 from controller.metrics import Metrics, measure
@@ -67,10 +67,10 @@ class HybridFlow(App):
     def _set_up(self, config: ControllerConfig) -> None:
         framework.prepare_threads()
         listener.configure(config)
-        state_file = memory.location(config)
-        save = partial(memory.write, state_file)
+        state_file = saved_state.location(config)
+        save = partial(saved_state.write, state_file)
         self._service = Service(
-            config, time.monotonic(), self._offload, save, memory.read(state_file)
+            config, time.monotonic(), self._offload, save, saved_state.read(state_file)
         )
         self._datapaths: dict[int, Any] = {}
         self._endpoint = Endpoint(config)
@@ -85,7 +85,7 @@ class HybridFlow(App):
     def start(self) -> None:
         """Start the event loop, the clock and the ZeroMQ endpoint."""
         super().start()
-        hub.spawn(self._keep_time)
+        hub.spawn(self._run_timer)
         hub.spawn(self._endpoint.authenticate)
         hub.spawn(self._endpoint.serve, self._answer)
 
@@ -137,7 +137,7 @@ class HybridFlow(App):
         with self._metrics.request_seconds.time():
             return self._wait_for(partial(self._service.submit, data))
 
-    def _keep_time(self) -> None:
+    def _run_timer(self) -> None:
         def tick(done: Callable[[None], None]) -> None:
             done(None)  # ticks wait their turn, and so cannot pile up behind a busy loop
             for datapath in self._datapaths.values():
@@ -154,7 +154,7 @@ class HybridFlow(App):
 
         def run() -> None:
             try:
-                self._post(partial(future.set_result, framework.run_aside(work)))
+                self._post(partial(future.set_result, framework.run_in_thread(work)))
             except Exception as error:
                 self._post(partial(future.set_exception, error))
 

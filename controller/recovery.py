@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
-from controller.memory import Memory
 from controller.openflow.fabric import Fabric
+from controller.saved_state import SavedState
 
 log = logging.getLogger(__name__)
 
@@ -16,25 +16,27 @@ LOST_LINK_S = 3.0  # a saved link that is not found this long after its switches
 class Recovery:
     """Keeps the fabric frozen from when a switch returns with our rules until the others are back.
 
-    It believes an earlier controller's `memory` only once a switch turns out to hold such rules.
+    It uses an earlier controller's `saved` state only once a switch turns out to hold such rules.
     It then puts the hosts and paths back, and gives the rest to `adopt`.
     """
 
-    def __init__(self, memory: Memory | None, now: float, adopt: Callable[[Memory], None]) -> None:
-        self._memory, self._adopt = memory, adopt
-        self._patience_s = self._thaw_s = now + RECONNECT_S
-        self._blank_switches = 0
+    def __init__(
+        self, saved: SavedState | None, now: float, adopt: Callable[[SavedState], None]
+    ) -> None:
+        self._saved, self._adopt = saved, adopt
+        self._start_deadline_s = self._unfreeze_s = now + RECONNECT_S
+        self._empty_switches = 0
         self._awaited: set[int] = set()  # the switches of an outage
-        self._called_s = self._missed_s = now
+        self._pinged_s = self._missed_s = now
 
     @property
     def is_over(self) -> bool:
-        """Whether the memory is used up or given up, so that its file may be replaced."""
-        return self._memory is None
+        """Whether the saved state is used up or given up, so that its file may be replaced."""
+        return self._saved is None
 
-    def holds_jobs(self, now: float) -> bool:
+    def blocks_requests(self, now: float) -> bool:
         """Whether requests and repairs had better wait for the switches."""
-        is_starting = bool(self._memory and self._memory.switches) and now < self._patience_s
+        is_starting = bool(self._saved and self._saved.switches) and now < self._start_deadline_s
         return is_starting or bool(self._awaited)
 
     def switch_joined(self, fabric: Fabric, dpid: int, has_our_rules: bool, now: float) -> None:
@@ -42,58 +44,60 @@ class Recovery:
         if fabric.frozen:
             return
         if not has_our_rules:
-            self._blank_switches += 1
+            self._empty_switches += 1
             return
-        if self._memory:
-            self._take_over(fabric, self._memory, now)
-        elif fellows := fabric.attendance.fellows(dpid):
-            log.info("switch %d is back; changing no rule until %d more answer", dpid, len(fellows))
-            fabric.attendance.hear(dpid, now)
-            self._awaited, self._called_s, self._missed_s = fellows, fabric.attendance.clock_s, now
-            fabric.call_roll()
+        if self._saved:
+            self._take_over(fabric, self._saved, now)
+        elif lost_with := fabric.outages.lost_with(dpid):
+            log.info(
+                "switch %d is back; changing no rule until %d more answer", dpid, len(lost_with)
+            )
+            fabric.outages.hear(dpid, now)
+            self._awaited, self._pinged_s, self._missed_s = lost_with, fabric.outages.clock_s, now
+            fabric.ping_all()
         else:
             return
-        fabric.frozen, self._thaw_s = True, now + RECONNECT_S
+        fabric.frozen, self._unfreeze_s = True, now + RECONNECT_S
 
     def check(self, fabric: Fabric, now: float) -> None:
         """End if the network is back, overdue, or another one."""
-        if self._memory:
-            self._check_restart(fabric, self._memory, now)
+        if self._saved:
+            self._check_restart(fabric, self._saved, now)
         elif self._awaited:
             self._check_outage(fabric, now)
 
     def end(self, fabric: Fabric) -> None:
         """Go on with whatever has come back."""
-        self._memory, self._awaited, fabric.frozen = None, set(), False
+        self._saved, self._awaited, fabric.frozen = None, set(), False
 
-    def _take_over(self, fabric: Fabric, memory: Memory, now: float) -> None:
-        log.info("taking over %d paths from the last controller", len(memory.routes))
-        for mac, end in memory.places.items():
+    def _take_over(self, fabric: Fabric, saved: SavedState, now: float) -> None:
+        log.info("taking over %d paths from the last controller", len(saved.routes))
+        for mac, end in saved.places.items():
             fabric.hosts.hear(mac, None, end, now)
-        for ip, mac in memory.macs.items():
-            if mac in memory.places:
-                fabric.hosts.hear(mac, ip, memory.places[mac], now)
-        fabric.routes.update({(src, dst): path for src, dst, path in memory.routes})
+        for ip, mac in saved.macs.items():
+            if mac in saved.places:
+                fabric.hosts.hear(mac, ip, saved.places[mac], now)
+        fabric.routes.update({(src, dst): path for src, dst, path in saved.routes})
         self._missed_s = now
-        self._adopt(memory)
+        self._adopt(saved)
 
     def _check_outage(self, fabric: Fabric, now: float) -> None:
-        heard_s = fabric.attendance.heard_s
-        if any(n not in fabric.switches or heard_s[n] < self._called_s for n in self._awaited):
+        heard_s = fabric.outages.heard_s
+        if any(n not in fabric.switches or heard_s[n] < self._pinged_s for n in self._awaited):
             self._missed_s = now
-        if now >= min(self._thaw_s, self._missed_s + LINKS_S):
+        if now >= min(self._unfreeze_s, self._missed_s + LINKS_S):
             self.end(fabric)
-            fabric.refresh(now)  # before the jobs that were held go on
+            fabric.refresh(now)  # before the waiting requests go on
 
-    def _check_restart(self, fabric: Fabric, memory: Memory, now: float) -> None:
-        is_late = now >= self._thaw_s
+    def _check_restart(self, fabric: Fabric, saved: SavedState, now: float) -> None:
+        is_late = now >= self._unfreeze_s
         if fabric.frozen:
-            has_switches = all(dpid in fabric.switches for dpid in memory.switches)
+            has_switches = all(dpid in fabric.switches for dpid in saved.switches)
             if not has_switches:
                 self._missed_s = now
-            is_back = has_switches and all(link in fabric.topology.links for link in memory.links)
+            is_back = has_switches and all(link in fabric.topology.links for link in saved.links)
             if is_back or is_late or now >= self._missed_s + LOST_LINK_S:
                 self.end(fabric)
-        elif self._blank_switches >= (1 if is_late or len(memory.switches) < 2 else 2):
+        elif self._empty_switches >= (1 if is_late or len(saved.switches) < 2 else 2):
             log.info("the switches hold no rules of ours, so the saved state is another network's")
             self.end(fabric)

@@ -1,7 +1,7 @@
 """The controller as a whole, with no I/O: it joins the requests, the planner and the switches.
 
-Work that has to wait is a generator, which yields until its condition holds. One such job runs at
-a time, so the planner is never used twice at once, while the switches are served all along.
+An operation that has to wait is a generator, which yields until its condition holds. One runs at a
+time, so the planner is never used twice at once, while the switches are served all along.
 """
 
 import logging
@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from controller.config import ControllerConfig
 from controller.core.planner import Planner
-from controller.memory import Memory
 from controller.openflow.fabric import Fabric
 from controller.openflow.forwarding import Pair, Path
 from controller.recovery import Recovery
+from controller.saved_state import SavedState
 from hybridflow_utils.errors import InputError
 from sdn_protocol.messages import (
     MAX_CLIENTS,
@@ -32,24 +32,24 @@ from sdn_protocol.messages import (
 
 log = logging.getLogger(__name__)
 
-SEEK_S = 1.5
-SEEK_AGAIN_S = 0.1  # for an address that the last estimate did not find either
-SEEK_EVERY_S = 0.25
+ARP_WAIT_S = 1.5
+ARP_WAIT_AGAIN_S = 0.1  # for an address that the last estimate did not find either
+ARP_EVERY_S = 0.25
 CONFIRM_S = 1.5
 CLIENT_LIFE_S = 86_400.0
-UPKEEP_EVERY_S = 0.25
+MAINTAIN_EVERY_S = 0.25
 
 _PER_CLIENT = ("estimates", "paths", "start_s")
 
 Result = TypeVar("Result")
-Job = Generator[None, None, Result]
+Operation = Generator[None, None, Result]
 Failures = dict[str, set[int]]  # by client, the switches that did not confirm its paths
 
 
 class Service:
     """Answers requests, and keeps the paths that it has promised.
 
-    `offload` runs slow work elsewhere. `memory` is what an earlier controller gave to `save`.
+    `offload` runs slow work elsewhere. `saved` is what an earlier controller gave to `save`.
     """
 
     def __init__(
@@ -57,20 +57,20 @@ class Service:
         config: ControllerConfig,
         now: float,
         offload: Callable[[Callable[[], Any]], Future[Any]],
-        save: Callable[[Memory], None],
-        memory: Memory | None = None,
+        save: Callable[[SavedState], None],
+        saved: SavedState | None = None,
     ) -> None:
         self.fabric = Fabric(config, self._switch_joined)
         self.clients: dict[str, Pair] = {}  # (server, client) addresses, longest unnamed first
         self._planner = Planner(config)
         self._offload, self._save = offload, save
-        self._recovery = Recovery(memory, now, self._adopt)
+        self._recovery = Recovery(saved, now, self._adopt)
         self._now = now
-        self._jobs: deque[Job[None]] = deque()
+        self._operations: deque[Operation[None]] = deque()
         self._named_s: dict[str, float] = {}
         self._missing: set[str] = set()
-        self._upkeep_s = now
-        self._kept_up = self.fabric.version
+        self._maintain_s = now
+        self._maintained_version = self.fabric.version
 
     def submit(self, data: bytes, respond: Callable[[Message], None]) -> None:
         """Take a request. `respond` is called once, now or from a later `advance`."""
@@ -81,9 +81,9 @@ class Service:
             respond(self._refuse(error))
             return
         if isinstance(request, EstimateRequest):
-            self._jobs.append(self._answer(self._estimate(request), respond))
+            self._operations.append(self._answer(self._estimate(request), respond))
         elif isinstance(request, ReportRequest):
-            self._jobs.append(self._answer(self._report(request), respond))
+            self._operations.append(self._answer(self._report(request), respond))
         else:
             respond(self.fabric.snapshot())
 
@@ -91,30 +91,32 @@ class Service:
         """Do what is due. Call it many times in a poll interval."""
         self._now = now
         self.fabric.tick(now)
-        if self._recovery.is_over and not self._jobs and now >= self._upkeep_s:
-            self._upkeep_s = now + UPKEEP_EVERY_S
-            if self._kept_up != self.fabric.version or self._departed():
-                self._jobs.append(self._upkeep())
+        if self._recovery.is_over and not self._operations and now >= self._maintain_s:
+            self._maintain_s = now + MAINTAIN_EVERY_S
+            if self._maintained_version != self.fabric.version or self._expired_client():
+                self._operations.append(self._maintain())
 
     def advance(self, now: float) -> None:
-        """Carry the jobs as far as they can go. Call it after every event."""
+        """Carry the operations as far as they can go. Call it after every event."""
         self._now = now
         self._recovery.check(self.fabric, now)
-        while self._jobs and not self._recovery.holds_jobs(now):
-            job = self._jobs.popleft()  # so that one that raises is not tried again
-            for _ in job:
-                self._jobs.appendleft(job)
+        while self._operations and not self._recovery.blocks_requests(now):
+            operation = self._operations.popleft()  # so that one that raises is not tried again
+            for _ in operation:
+                self._operations.appendleft(operation)
                 return
 
     def _refuse(self, error: Exception) -> ErrorReply:
         self.fabric.counts["requests_refused"] += 1
         return ErrorReply(error=str(error))
 
-    def _answer(self, job: Job[Message], respond: Callable[[Message], None]) -> Job[None]:
+    def _answer(
+        self, operation: Operation[Message], respond: Callable[[Message], None]
+    ) -> Operation[None]:
         if self.fabric.frozen:
             self._recovery.end(self.fabric)
         try:
-            reply = yield from job
+            reply = yield from operation
         except InputError as error:
             reply = self._refuse(error)
         except Exception as error:  # a user's scheduler may raise anything
@@ -122,11 +124,11 @@ class Service:
             reply = self._refuse(RuntimeError(f"the controller failed: {error!r}"))
         respond(reply)
 
-    def _estimate(self, request: EstimateRequest) -> Job[Message]:
+    def _estimate(self, request: EstimateRequest) -> Operation[Message]:
         yield from self._find({request.server, *request.clients.values()})
         pairs = {client: (request.server, ip) for client, ip in request.clients.items()}
         reply, failed = yield from self._plan(request, pairs, avoid=set())
-        if failed:  # try those clients once more, around the switches that let them down
+        if failed:  # try those clients once more, around the switches that failed
             others = request.model_copy(update={"busy": list(reply.paths)})
             again = {client: pairs[client] for client in failed}
             second, _ = yield from self._plan(others, again, avoid=set().union(*failed.values()))
@@ -134,55 +136,57 @@ class Service:
         for client, pair in pairs.items():
             self.clients.pop(client, None)
             self.clients[client], self._named_s[client] = pair, self._now
-        self._tidy()
-        yield from self._remember()
+        self._drop_unused()
+        yield from self._save_state()
         return reply
 
     def _plan(
         self, request: EstimateRequest, pairs: Mapping[str, Pair], avoid: set[int]
-    ) -> Job[tuple[EstimateReply, Failures]]:
+    ) -> Operation[tuple[EstimateReply, Failures]]:
         """Choose, install and commit paths for the clients in `pairs`."""
         self.fabric.refresh(self._now)
         snapshot = self.fabric.snapshot()
         links = [link for link in snapshot.links if avoid.isdisjoint((link.src, link.dst))]
         usable = snapshot.model_copy(update={"links": links})
-        reply = yield from self._aside(partial(self._planner.estimate, usable, request))
+        reply = yield from self._in_thread(partial(self._planner.estimate, usable, request))
         paths = {client: both for client, both in reply.paths.items() if client in pairs}
         failed = yield from self._install(paths, pairs)
         reply = _only(reply, paths.keys() - failed.keys())
         self._planner.commit(reply)
         return reply, failed
 
-    def _report(self, request: ReportRequest) -> Job[Message]:
+    def _report(self, request: ReportRequest) -> Operation[Message]:
         self._planner.report(request)
-        yield from self._remember()
+        yield from self._save_state()
         return Done()
 
-    def _upkeep(self) -> Job[None]:
+    def _maintain(self) -> Operation[None]:
         """Move paths off links that are gone, and drop clients that are."""
-        self._kept_up = self.fabric.version
-        mended = yield from self._aside(partial(self._planner.repair, self.fabric.snapshot()))
-        paths = {client: new for client, new in mended.items() if new and client in self.clients}
+        self._maintained_version = self.fabric.version
+        repaired = yield from self._in_thread(partial(self._planner.repair, self.fabric.snapshot()))
+        paths = {client: new for client, new in repaired.items() if new and client in self.clients}
         self.fabric.counts["paths_repaired"] += len(paths)
         yield from self._install(paths, self.clients)
-        self._tidy()
-        yield from self._remember()
+        self._drop_unused()
+        yield from self._save_state()
 
-    def _find(self, ips: set[str]) -> Job[None]:
+    def _find(self, ips: set[str]) -> Operation[None]:
         """Ask the network for the addresses that have not been heard from."""
         known = self.fabric.hosts.macs.keys()
         awaited = ips - self._missing
         start_s = self._now
         while self.fabric.switches and not ips <= known:
-            self.fabric.relay.seek(sorted(ips - known))
-            self.fabric.relay.tick()
-            yield from self._until(lambda: ips <= known, SEEK_AGAIN_S)
-            yield from self._until(lambda: awaited <= known, SEEK_EVERY_S - SEEK_AGAIN_S)
-            if awaited <= known or self._now - start_s >= SEEK_S:
+            self.fabric.host_frames.ask_for(sorted(ips - known))
+            self.fabric.host_frames.tick()
+            yield from self._until(lambda: ips <= known, ARP_WAIT_AGAIN_S)
+            yield from self._until(lambda: awaited <= known, ARP_EVERY_S - ARP_WAIT_AGAIN_S)
+            if awaited <= known or self._now - start_s >= ARP_WAIT_S:
                 break
         self._missing = ips - known if self.fabric.switches else set()
 
-    def _install(self, paths: Mapping[str, Paths], pairs: Mapping[str, Pair]) -> Job[Failures]:
+    def _install(
+        self, paths: Mapping[str, Paths], pairs: Mapping[str, Pair]
+    ) -> Operation[Failures]:
         """Install paths, and return the clients whose paths the switches have not confirmed."""
         fabric = self.fabric
         wanted = {client: _routes(pairs[client], both) for client, both in paths.items()}
@@ -208,7 +212,7 @@ class Service:
         fabric.counts["paths_failed"] += len(failed)
         return failed
 
-    def _confirmation(self, dpids: set[int]) -> Job[set[int]]:
+    def _confirmation(self, dpids: set[int]) -> Operation[set[int]]:
         """Wait for switches to answer, for as long as some still do. Return the silent ones."""
         switches, fewest, deadline_s = self.fabric.switches, len(dpids), self._now + CONFIRM_S
 
@@ -224,15 +228,15 @@ class Service:
                 return waiting
             yield
 
-    def _departed(self) -> str | None:
+    def _expired_client(self) -> str | None:
         """A client that no estimate has named for long, or that is one too many."""
         oldest = next(iter(self.clients), None)
         if oldest is None or len(self.clients) > MAX_CLIENTS:
             return oldest
         return oldest if self._now - self._named_s[oldest] > CLIENT_LIFE_S else None
 
-    def _tidy(self) -> None:
-        while (client := self._departed()) is not None:
+    def _drop_unused(self) -> None:
+        while (client := self._expired_client()) is not None:
             del self.clients[client], self._named_s[client]
             self._planner.forget(client)
         used = {way for pair in self.clients.values() for way in (pair, pair[::-1])}
@@ -240,22 +244,22 @@ class Service:
             del self.fabric.routes[pair]
         self.fabric.finish_paths()
 
-    def _until(self, condition: Callable[[], bool], limit_s: float) -> Job[None]:
+    def _until(self, condition: Callable[[], bool], limit_s: float) -> Operation[None]:
         deadline_s = self._now + limit_s
         while not condition() and self._now < deadline_s:
             yield
 
-    def _aside(self, work: Callable[[], Result]) -> Job[Result]:
+    def _in_thread(self, work: Callable[[], Result]) -> Operation[Result]:
         future = self._offload(work)
         while not future.done():
             yield
         return future.result()
 
-    def _remember(self) -> Job[None]:
+    def _save_state(self) -> Operation[None]:
         if not self._recovery.is_over:
             return
         fabric = self.fabric
-        memory = Memory.model_construct(
+        saved = SavedState.model_construct(
             switches=list(fabric.switches),
             links=list(fabric.topology.links),
             places=dict(fabric.hosts.places),
@@ -264,17 +268,17 @@ class Service:
             routes=[(*pair, path) for pair, path in fabric.routes.items()],
             planner=self._planner.state(),
         )
-        yield from self._aside(partial(self._save, memory))
+        yield from self._in_thread(partial(self._save, saved))
 
     def _switch_joined(self, dpid: int, has_our_rules: bool, now: float) -> None:
         self._now = now
         self._recovery.switch_joined(self.fabric, dpid, has_our_rules, now)
 
-    def _adopt(self, memory: Memory) -> None:
-        self.clients.update(memory.clients)
-        self._named_s.update(dict.fromkeys(memory.clients, self._now))
+    def _adopt(self, saved: SavedState) -> None:
+        self.clients.update(saved.clients)
+        self._named_s.update(dict.fromkeys(saved.clients, self._now))
         try:
-            self._planner.restore(memory.planner)
+            self._planner.restore(saved.planner)
         except ValueError as error:
             log.warning("the saved correction factors cannot be used: %s", error)
 

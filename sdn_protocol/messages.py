@@ -81,8 +81,8 @@ class EstimateRequest(Message):
     @model_validator(mode="after")
     def _names_only_its_clients(self) -> Self:
         for key in ("busy", "compute_s", "relaxed"):
-            if strangers := set(getattr(self, key)).difference(self.clients):
-                raise ValueError(f"{key} names {min(strangers)!r}, which is not in clients")
+            if unknown := set(getattr(self, key)).difference(self.clients):
+                raise ValueError(f"{key} names {min(unknown)!r}, which is not in clients")
         return self
 
 

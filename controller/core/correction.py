@@ -1,4 +1,4 @@
-"""Correction factors, which bend raw estimates toward measured times: Equations 6 to 9."""
+"""Correction factors, which adjust raw estimates to measured times: Equations 6 to 9."""
 
 import statistics
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from hybridflow_utils.settings import Settings
 PATHS_KEPT = 16
 MAX_FACTOR = 1000.0
 # One report moves a known factor toward a ratio at most this many times larger or smaller.
-MAX_SURPRISE = 10.0
+MAX_STEP = 10.0
 
 Factor = Annotated[float, Field(gt=0, le=2 * MAX_FACTOR)]
 
@@ -33,7 +33,7 @@ def updated_factor(factor: float, ratio: float, beta: float) -> float:
 
 
 def adj_score(score: float, factor: float) -> float:
-    """Equation 8: the score as experience has corrected it."""
+    """Equation 8: the score divided by the correction factor."""
     return score / factor
 
 
@@ -42,7 +42,7 @@ def estimate_s(raw_s: float, factor: float) -> float:
     return raw_s * factor
 
 
-class Learned(Settings):
+class SavedFactors(Settings):
     """One client's factors in one direction, as saved over a restart."""
 
     client: str
@@ -54,7 +54,7 @@ class Learned(Settings):
 class Corrections:
     """A factor for each client, direction and path, with aggregates to fall back on."""
 
-    def __init__(self, beta: float, saved: Iterable[Learned] = ()) -> None:
+    def __init__(self, beta: float, saved: Iterable[SavedFactors] = ()) -> None:
         self._beta = beta
         self._by_path: dict[tuple[str, Direction], dict[Path, float]] = {}
         self._by_client: dict[tuple[str, Direction], float] = {}
@@ -79,7 +79,7 @@ class Corrections:
             key = client, direction
             if key in self._by_client:
                 known = self.factor(client, direction, path)
-                seen = min(max(seen, known / MAX_SURPRISE), known * MAX_SURPRISE)
+                seen = min(max(seen, known / MAX_STEP), known * MAX_STEP)
             seen = min(max(seen, 1 / MAX_FACTOR), MAX_FACTOR)
             self._by_client[key] = updated_factor(self._by_client.get(key, seen), seen, self._beta)
             paths = self._by_path.setdefault(key, {})
@@ -94,10 +94,12 @@ class Corrections:
             self._by_client.pop((client, direction), None)
             self._by_path.pop((client, direction), None)
 
-    def saved(self) -> list[Learned]:
+    def saved(self) -> list[SavedFactors]:
         """Everything learned, in the form that the constructor takes."""
         return [
-            Learned(client=key[0], direction=key[1], overall=overall, paths=list(paths.items()))
+            SavedFactors(
+                client=key[0], direction=key[1], overall=overall, paths=list(paths.items())
+            )
             for key, overall in self._by_client.items()
             for paths in [self._by_path[key]]
         ]

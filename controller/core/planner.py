@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from controller.config import ControllerConfig
-from controller.core.correction import Corrections, Learned, estimate_s, ratio
+from controller.core.correction import Corrections, SavedFactors, estimate_s, ratio
 from controller.core.graph import Direction, Network, Path
 from controller.core.links import Link
 from controller.core.schedulers import SCHEDULERS
@@ -64,7 +64,7 @@ class _Plan(Settings):
 
 class _State(Settings):
     scheduler: str
-    factors: list[Learned]
+    factors: list[SavedFactors]
     plans: dict[str, Annotated[list[_Plan], Field(min_length=1)]]
 
 
@@ -133,9 +133,9 @@ class Planner:
             self.forget(next(iter(self._plans)))
 
     def report(self, request: ReportRequest) -> None:
-        """Learn from measured times. A time of 0, or one on a path that broke, teaches nothing."""
-        if strangers := request.sizes.keys() - request.measurements.keys():
-            raise InputError(f"sizes names {min(strangers)!r}, which is not in measurements")
+        """Learn from measured times. A time of 0, or one on a path that broke, is ignored."""
+        if unknown := request.sizes.keys() - request.measurements.keys():
+            raise InputError(f"sizes names {min(unknown)!r}, which is not in measurements")
         ratios = []
         for client, times in request.measurements.items():
             kept = self._plans.get(client, [])
@@ -241,13 +241,13 @@ class Planner:
             if fault := _fault(network, job.switch, assignments.get(job.client)):
                 raise InputError(f"scheduler '{self._name}' gave {job.client!r} {fault}")
             hosts[request.clients[job.client]] = assignments[job.client]
-        sharers = Counter(request.clients[client] for client in switches)
+        per_address = Counter(request.clients[client] for client in switches)
         return {
             client: _Plan(
                 round=request.round,
                 address=address,
                 nbytes=nbytes,
-                assignment=_shared(hosts[address], sharers[address]),
+                assignment=_shared(hosts[address], per_address[address]),
             )
             for client in switches
             for address in [request.clients[client]]
@@ -261,7 +261,7 @@ class Planner:
         return _bounded(s2c), _bounded(c2s)
 
     def _reroute(self, network: Network, plans: Mapping[str, _Plan]) -> dict[str, Paths | None]:
-        """Greedy mends the paths, whatever the scheduler: it is quick and moves nobody else."""
+        """Greedy repairs the paths, whatever the scheduler: it is quick and moves nobody else."""
         installed = {plan.address: plan for plan in plans.values()}
         broken = {
             address: plan

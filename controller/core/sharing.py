@@ -16,17 +16,18 @@ TCP_IP_BYTES = 52
 INITIAL_WINDOW_MBIT = 10 * 1514 * 8e-6
 # What a transfer gets between two hosts on one switch, whose links are not shaped.
 LOCAL_MBPS = 1000.0
-# The share of a link that TCP wins even from traffic that would fill it.
+# The share of a link that TCP gets even beside UDP that would fill it.
 LEAST_SHARE = 0.01
 # What the two hosts add to every transfer.
-HANDOFF_S = 0.002
+HOST_DELAY_S = 0.002
 # Background TCP that loses this share of a link keeps the link's queue full.
-FULL_FIGHT = 0.15
-# A flow in n fights weighs n to minus this power. Both figures are fitted to cubic on Mininet.
-HANDICAP = 1.25
+FULL_CONTENTION = 0.15
+# A flow that shares n congested links with background TCP gets the weight n ** -WEIGHT_EXPONENT.
+# Both figures are fitted to cubic on Mininet.
+WEIGHT_EXPONENT = 1.25
 # Among more transfers than this, the others notice a start or an end up to this share of that
 # transfer's time late. Without that, a round's cost would grow with the square of its clients.
-CROWD, DELAY_SHARE = 64, 0.02
+MAX_EXACT_TRANSFERS, DELAY_SHARE = 64, 0.02
 
 
 def wire_mbit(nbytes: float, mtu: int = 1500) -> float:
@@ -45,20 +46,20 @@ def startup_s(mbit: float, rtt_s: float, rate_mbps: float) -> float:
         idle_s += rtt_s - window_mbit / rate_mbps
         mbit -= window_mbit
         window_mbit *= 2
-    return HANDOFF_S + rtt_s / 2 + idle_s
+    return HOST_DELAY_S + rtt_s / 2 + idle_s
 
 
 class Pipe(NamedTuple):
     """A directed link as TCP meets it."""
 
-    open_mbps: float  # capacity less the background that does not give way
-    tcp_mbps: float = 0.0  # what the background that does give way would like
+    open_mbps: float  # capacity less the background that is not TCP
+    tcp_mbps: float = 0.0  # the rate of background TCP with no transfer beside it
     tcp_flows: int = 1
 
     @classmethod
-    def loaded(cls, capacity_mbps: float, firm_mbps: float, tcp_mbps: float, flows: int) -> "Pipe":
+    def loaded(cls, capacity_mbps: float, fixed_mbps: float, tcp_mbps: float, flows: int) -> "Pipe":
         """The pipe of a link that carries this background."""
-        open_mbps = max(capacity_mbps - firm_mbps, LEAST_SHARE * capacity_mbps)
+        open_mbps = max(capacity_mbps - fixed_mbps, LEAST_SHARE * capacity_mbps)
         return cls(open_mbps, tcp_mbps, max(flows, 1))
 
     def share_mbps(self, transfers: float, taken_mbps: float = 0.0) -> float:
@@ -71,23 +72,23 @@ class Pipe(NamedTuple):
         beside, against = (spare_mbps - tcp_mbps) / transfers, spare_mbps / (transfers + tcp_flows)
         return beside if beside > against else against
 
-    def fight(self, load_mbps: float) -> float:
-        """From 0 to 1, how hard transfers at this total rate must push background TCP aside."""
+    def contention(self, load_mbps: float) -> float:
+        """From 0 to 1, how much rate background TCP loses to transfers at this total rate."""
         lost_mbps = load_mbps + self.tcp_mbps - self.open_mbps
         if lost_mbps <= 0:
             return 0.0
-        return min(min(lost_mbps, self.tcp_mbps) / (FULL_FIGHT * self.open_mbps), 1.0)
+        return min(min(lost_mbps, self.tcp_mbps) / (FULL_CONTENTION * self.open_mbps), 1.0)
 
 
 class Fluid(Generic[Key]):
     """Transfers on a virtual clock. A link is its index in `pipes`.
 
-    Starts and ends that are due within `grain_s` of an event are brought forward to it.
+    Starts and ends that are due within `resolution_s` of an event are brought forward to it.
     """
 
-    def __init__(self, pipes: Iterable[Pipe], now: float = 0.0, grain_s: float = 1e-9) -> None:
+    def __init__(self, pipes: Iterable[Pipe], now: float = 0.0, resolution_s: float = 1e-9) -> None:
         self.now = now
-        self._grain_s = grain_s
+        self._resolution_s = resolution_s
         self._pipes = list(pipes)
         self._ids = itertools.count()
         self._due: list[tuple[float, int]] = []
@@ -123,7 +124,7 @@ class Fluid(Generic[Key]):
     def advance(self, until_s: float = math.inf) -> list[Key]:
         """Run to `until_s` or until transfers end, whichever is first, and return those."""
         while True:
-            while self._due and self._due[0][0] <= self.now + self._grain_s:
+            while self._due and self._due[0][0] <= self.now + self._resolution_s:
                 self._join(heapq.heappop(self._due)[1])
             if self._share_s <= self.now:
                 self._rates, self._share_s = self._share(), math.inf
@@ -131,7 +132,7 @@ class Fluid(Generic[Key]):
             stop_s = min(until_s, self._share_s, self._due[0][0] if self._due else math.inf)
             step_s = min([left[flow] / rates[flow] for flow in left], default=math.inf)
             if left and self.now + step_s <= stop_s:
-                soon_s = step_s + self._grain_s
+                soon_s = step_s + self._resolution_s
                 ended = [flow for flow in left if left[flow] / rates[flow] <= soon_s]
                 self._drain(rates, step_s)
                 self.now += step_s
@@ -159,7 +160,7 @@ class Fluid(Generic[Key]):
         self._share_soon(mbit / even[0])
 
     def _share_soon(self, transfer_s: float) -> None:
-        delay_s = DELAY_SHARE * transfer_s if len(self._left_mbit) > CROWD else 0.0
+        delay_s = DELAY_SHARE * transfer_s if len(self._left_mbit) > MAX_EXACT_TRANSFERS else 0.0
         self._share_s = min(self._share_s, self.now + delay_s)
 
     def _leave(self, flow: int) -> Key:
@@ -177,33 +178,33 @@ class Fluid(Generic[Key]):
         return key
 
     def _share(self) -> dict[int, float]:
-        """Share by weight. Where that shows flows in several fights, again with handicaps."""
+        """Share by weight. Repeat with lower weights for flows on several congested links."""
         tightest, weights = sorted(self._even_share.values()), self._weights
         if (heaviest := max(weights.values(), default=1.0)) > 1:
             tightest = [(share / heaviest, link) for share, link in tightest]
         rates = self._fill(tightest.copy(), weights)
-        handicapped = {flow: weights.get(flow, 1.0) * h for flow, h in self._handicaps(rates)}
-        return self._fill(tightest, weights | handicapped) if handicapped else rates
+        reduced = {flow: weights.get(flow, 1.0) * h for flow, h in self._weight_factors(rates)}
+        return self._fill(tightest, weights | reduced) if reduced else rates
 
-    def _handicaps(self, rates: dict[int, float]) -> Iterator[tuple[int, float]]:
-        """Factors on the weights of flows that fight background TCP on several links.
+    def _weight_factors(self, rates: dict[int, float]) -> Iterator[tuple[int, float]]:
+        """Factors on the weights of flows that contend with background TCP on several links.
 
-        TCP's rate goes as 1 / (RTT * sqrt(loss)). Each fight adds a full queue, but fewer drops
-        than the worst, so the power lies between 1 and 1.5.
+        TCP's rate goes as 1 / (RTT * sqrt(loss)). Each such link adds a full queue, but fewer
+        drops than the worst, so the power lies between 1 and 1.5.
         """
         total: dict[int, float] = {}
         worst: dict[int, float] = {}
         pipes, rate_of = self._pipes, rates.__getitem__
         for link, flows in self._crossing.items():
             pipe = pipes[link]
-            if pipe.tcp_mbps and (fight := pipe.fight(sum(map(rate_of, flows)))):
+            if pipe.tcp_mbps and (contention := pipe.contention(sum(map(rate_of, flows)))):
                 for flow in flows:
-                    total[flow] = total.get(flow, 0.0) + fight
-                    if fight > worst.get(flow, 0.0):
-                        worst[flow] = fight
-        for flow, fights in total.items():
-            if fights > worst[flow]:
-                yield flow, (1 + fights - worst[flow]) ** -HANDICAP
+                    total[flow] = total.get(flow, 0.0) + contention
+                    if contention > worst.get(flow, 0.0):
+                        worst[flow] = contention
+        for flow, summed in total.items():
+            if summed > worst[flow]:
+                yield flow, (1 + summed - worst[flow]) ** -WEIGHT_EXPONENT
 
     def _fill(self, heap: list[tuple[float, int]], weights: dict[int, float]) -> dict[int, float]:
         """Progressive filling: the tightest link fixes the rates of its flows, then the next.

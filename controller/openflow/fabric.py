@@ -14,8 +14,8 @@ from controller.openflow.forwarding import Pair, Path
 from controller.openflow.hosts import Hosts
 from controller.openflow.messages import Rule, ofp, parser
 from controller.openflow.monitor import Monitor
-from controller.openflow.outages import Attendance
-from controller.openflow.packet_in import Relay
+from controller.openflow.outages import OutageDetector
+from controller.openflow.packet_in import HostFrames
 from controller.openflow.switch import Outbox, Switch
 from controller.openflow.topology import End, Topology
 from sdn_protocol.messages import MAX_SWITCHES, TUNNEL_PORT_PREFIX, Snapshot
@@ -43,12 +43,14 @@ class Fabric:
         self.counts: Counter[str] = Counter()
         self._config, self._on_join = config, on_join
         self._store = LinkStore(config)
-        self.attendance = Attendance(config.poll_interval_s)
+        self.outages = OutageDetector(config.poll_interval_s)
         self.hosts = Hosts(self._emit)
         self.topology = Topology(
             self._store, self._emit, self.hosts.has_address, self._control_s, config.mtu
         )
-        self.relay = Relay(self.switches, self.topology, self.hosts, config.packet_in_per_s)
+        self.host_frames = HostFrames(
+            self.switches, self.topology, self.hosts, config.packet_in_per_s
+        )
         self._outbox: Outbox = defaultdict(list)
         self._joining: dict[int, tuple[Switch, dict[int, Any]]] = {}
         self._monitors: dict[int, Monitor] = {}
@@ -94,8 +96,8 @@ class Fabric:
             log.warning("switch %d has gone", dpid)
             self.topology.remove_switch(dpid)
             del self.switches[dpid], self._monitors[dpid]
-            macs = self.relay.switch_macs
-            self.relay.switch_macs = {end: mac for end, mac in macs.items() if end[0] != dpid}
+            macs = self.host_frames.switch_macs
+            self.host_frames.switch_macs = {end: mac for end, mac in macs.items() if end[0] != dpid}
 
     def receive(self, dpid: int, message: Any, now: float) -> None:
         """Take one parsed message from a switch."""
@@ -103,7 +105,7 @@ class Fabric:
             self._receive_while_joining(dpid, message, now)
         if (switch := self.switches.get(dpid)) is None:
             return
-        self.attendance.hear(dpid, now)
+        self.outages.hear(dpid, now)
         match message:
             case parser.OFPPacketIn():
                 self._packet_in(dpid, message, now)
@@ -125,15 +127,15 @@ class Fabric:
     def tick(self, now: float) -> None:
         """Do what is due. Call it many times in a poll interval."""
         self.topology.tick(now)
-        if self.switches and not self.frozen and not self.attendance.is_quiet(now):
+        if self.switches and not self.frozen and not self.outages.is_quiet(now):
             self.hosts.tick(now)  # in an outage no host could answer for its address
-        self.relay.tick()
+        self.host_frames.tick()
         self.refresh(now)
         for monitor in self._monitors.values():
             monitor.tick(now)
 
-    def call_roll(self) -> None:
-        """Have every switch whose connection works say something."""
+    def ping_all(self) -> None:
+        """Send every switch an echo request."""
         for switch in self.switches.values():
             switch.send(messages.ECHO)
 
@@ -251,10 +253,10 @@ class Fabric:
             return
         end = dpid, port.port_no
         if exists and not (port.state & ofp.OFPPS_LINK_DOWN or port.config & ofp.OFPPC_PORT_DOWN):
-            self.relay.switch_macs[end] = port.hw_addr
+            self.host_frames.switch_macs[end] = port.hw_addr
             self.topology.port_up(end, port.name.startswith(TUNNEL_PORT_PREFIX.encode()), now)
         else:
-            self.relay.switch_macs.pop(end, None)
+            self.host_frames.switch_macs.pop(end, None)
             self.topology.port_down(end)
             self.hosts.forget_where(lambda _, place: place == end)
 
@@ -266,10 +268,10 @@ class Fabric:
         token = packets.probe_token(data)
         if token and self.topology.receive(token, end, now):
             return
-        if not self.relay.allow(end, now):
+        if not self.host_frames.allow(end, now):
             self.counts["packet_ins_dropped"] += 1
         elif token is None:
-            self.relay.take(data, end, now)
+            self.host_frames.take(data, end, now)
         else:
             self.counts["probes_rejected"] += 1
 

@@ -30,12 +30,12 @@ def ordinary_rules(
             wanted[dpid] += rules.trunk(port, port in branches)
 
     addressed = set(hosts.macs.values())
-    residents = defaultdict(list)
+    attached = defaultdict(list)
     for mac, (dpid, port) in hosts.places.items():
         if topology.is_up((dpid, port)):
-            residents[dpid].append(mac)
+            attached[dpid].append(mac)
             wanted[dpid] += [*rules.admit(port, mac, mac in addressed), rules.unicast(mac, port)]
-    for home, macs in residents.items():
+    for home, macs in attached.items():
         for nearer, dpid in nx.bfs_edges(graph, home):
             port = topology.links[dpid, nearer]
             wanted[dpid] += [rules.unicast(mac, port) for mac in macs]

@@ -48,7 +48,7 @@ class Hosts:
     def hear(self, mac: str, ip: str | None, end: End, now: float) -> bool:
         """Learn from a frame that came in at `end`, and say whether its sender belongs there."""
         if self.places.get(mac, end) != end:
-            self._doubt(mac, now)
+            self._recheck(mac, now)
             return False
         if not self._renew(mac, end, now):
             return False
@@ -56,7 +56,7 @@ class Hosts:
         if ip is None:
             return True
         if self.macs.get(ip, mac) != mac:
-            self._doubt(ip, now)
+            self._recheck(ip, now)
         elif self._renew(ip, end, now) and ip not in self.macs:
             self.macs[ip] = mac
             self._addresses[end] += 1
@@ -93,7 +93,7 @@ class Hosts:
         self._leases[key] = _Lease(end, now + LEASE_S)
         return True
 
-    def _doubt(self, key: str, now: float) -> None:
+    def _recheck(self, key: str, now: float) -> None:
         lease = self._leases[key]
         if not lease.asks:
             lease.due_s = min(lease.due_s, now)

@@ -5,8 +5,8 @@ import math
 SAME_OUTAGE_S = 2.0
 
 
-class Attendance:
-    """Goes by messages, since a connection may be dead for long before anything says so.
+class OutageDetector:
+    """Uses the time of the last message, since TCP may notice a dead connection only late.
 
     `clock_s` stops after a poll interval with no message from any switch. An outage, or a hang of
     the controller, is therefore one moment on it, however long it lasts.
@@ -27,7 +27,7 @@ class Attendance:
         """Whether the clock has stopped."""
         return now - self._latest_s > self._poll_s
 
-    def fellows(self, dpid: int) -> set[int]:
+    def lost_with(self, dpid: int) -> set[int]:
         """The other switches that were last heard at about the same time as this one."""
         own_s, near_s = self.heard_s.get(dpid, -math.inf), 2 * self._poll_s + SAME_OUTAGE_S
         return {n for n, heard_s in self.heard_s.items() if abs(heard_s - own_s) <= near_s} - {dpid}

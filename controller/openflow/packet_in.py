@@ -12,11 +12,11 @@ from controller.openflow.topology import End, Topology
 
 log = logging.getLogger(__name__)
 
-SEEK_MESSAGES_PER_TICK = 4_000
-MAX_SOUGHT = 16_384
+ARP_MESSAGES_PER_TICK = 4_000
+MAX_WANTED = 16_384
 
 
-class Relay:
+class HostFrames:
     """Learns senders and delivers their frames straight to edge ports, never over a link."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Relay:
         self._taken: Counter[End] = Counter()
         self._floods = 0
         self._asked: set[str] = set()
-        self._sought: dict[str, None] = {}
+        self._wanted: dict[str, None] = {}
 
     def allow(self, end: End, now: float) -> bool:
         """Count a packet against its port's allowance, and mute a port that passes it."""
@@ -58,18 +58,18 @@ class Relay:
             self._flood([data], end)
             if frame.dst_ip and frame.dst_ip not in self._asked and not packets.is_group(frame.dst):
                 self._asked.add(frame.dst_ip)
-                self.seek([frame.dst_ip])
+                self.ask_for([frame.dst_ip])
 
-    def seek(self, ips: Iterable[str]) -> None:
+    def ask_for(self, ips: Iterable[str]) -> None:
         """Have these addresses asked for on every edge port."""
-        self._sought.update(dict.fromkeys(islice(ips, MAX_SOUGHT - len(self._sought))))
+        self._wanted.update(dict.fromkeys(islice(ips, MAX_WANTED - len(self._wanted))))
 
     def tick(self) -> None:
-        """Ask for as many of the sought addresses as one tick allows."""
-        count = 1 + SEEK_MESSAGES_PER_TICK // (1 + len(self._switches))
-        if batch := list(islice(self._sought, count)):
+        """Ask for as many of the wanted addresses as one tick allows."""
+        count = 1 + ARP_MESSAGES_PER_TICK // (1 + len(self._switches))
+        if batch := list(islice(self._wanted, count)):
             for ip in batch:
-                del self._sought[ip]
+                del self._wanted[ip]
             self._flood([packets.who_has(ip) for ip in batch], None)
 
     def _admit(self, frame: packets.Frame, end: End, now: float) -> bool:

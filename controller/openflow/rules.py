@@ -55,10 +55,10 @@ def trunk(port: int, in_tree: bool) -> tuple[Rule, ...]:
 def admit(port: int, mac: str, has_address: bool) -> tuple[Rule, ...]:
     """For a host. Until its IP address is known, frames that show one go to the controller."""
     host = (("in_port", port), ("eth_src", mac))
-    telling = () if has_address else (ARP, IPV4)
+    with_address = () if has_address else (ARP, IPV4)
     return (
         Rule(ADMIT, 1, host, goto=PATHS),
-        *(Rule(ADMIT, 2, (*host, ("eth_type", kind)), goto=PUNT) for kind in telling),
+        *(Rule(ADMIT, 2, (*host, ("eth_type", kind)), goto=PUNT) for kind in with_address),
     )
 
 

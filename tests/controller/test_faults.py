@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from controller import memory
+from controller import saved_state
 from controller.config import ControllerConfig
 from controller.openflow.messages import PROTOCOL, parser
 from tests.controller.test_paths import assert_installed, load
@@ -216,20 +216,20 @@ def test_a_restart_with_no_state_clears_old_rules():
 
 
 def test_a_damaged_or_unwritable_state_file_stops_nothing(tmp_path, caplog):
-    state = memory.Memory.model_validate_json(square().saved)
+    state = saved_state.SavedState.model_validate_json(square().saved)
     path = tmp_path / "new folder" / "state.json"
-    memory.write(path, state)
-    assert memory.read(path) == state
+    saved_state.write(path, state)
+    assert saved_state.read(path) == state
     path.write_text(path.read_text()[:-9])
-    assert memory.read(path) is None
-    memory.write(path / "below a file", state)
+    assert saved_state.read(path) is None
+    saved_state.write(path / "below a file", state)
     assert "cannot save" in caplog.text
 
 
 def test_each_endpoint_has_its_own_state_file(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     endpoints = ["tcp://127.0.0.1:5555", "tcp://127.0.0.1:5556", f"ipc://{tmp_path}/socket"]
-    paths = {memory.location(ControllerConfig(listen=listen)) for listen in endpoints}
+    paths = {saved_state.location(ControllerConfig(listen=listen)) for listen in endpoints}
     assert len(paths) == 3
     assert all(path.is_relative_to(tmp_path) for path in paths)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from controller.core.sharing import HANDOFF_S, Fluid, Pipe, startup_s, wire_mbit
+from controller.core.sharing import HOST_DELAY_S, Fluid, Pipe, startup_s, wire_mbit
 
 
 def finish(pipes, *transfers):
@@ -45,7 +45,7 @@ def test_tcp_background_gives_way_and_udp_does_not(udp, tcp, transfers, each):
 
 
 @pytest.mark.parametrize(("first_tcp", "each"), [(0, 25), (20, 25), (80, 18.593)])
-def test_a_second_fight_with_background_tcp_costs_share(first_tcp, each):
+def test_a_second_link_shared_with_background_tcp_costs_share(first_tcp, each):
     # Three flows of weight 2 ** -1.25 = 0.42045 against one of weight 1 get 100 * 0.42045 / 2.2613.
     ends = finish([Pipe(100, first_tcp), Pipe(100, 80)], *[([0, 1], 60, 0)] * 3)
     assert ends == approx([60 / each] * 3, rel=1e-4)
@@ -60,7 +60,7 @@ def test_a_crowd_ends_close_to_when_it_would_with_no_delay_in_sharing(seed, monk
         for _ in range(200)
     ]
     ends = finish(pipes, *crowd)
-    monkeypatch.setattr("controller.core.sharing.CROWD", len(crowd))
+    monkeypatch.setattr("controller.core.sharing.MAX_EXACT_TRANSFERS", len(crowd))
     exact = finish(pipes, *crowd)
     assert ends != exact
     assert ends == approx(exact, rel=0.05)
@@ -77,8 +77,8 @@ def test_new_background_applies_from_that_instant():
 
 def test_slow_start_costs_whole_round_trips_on_a_fat_path():
     # 50 KB is 35 segments: windows of 10 and 20 are waited for, and the third is not.
-    assert startup_s(wire_mbit(50_000), 0.1, math.inf) == approx(HANDOFF_S + 0.25)
-    assert startup_s(wire_mbit(50_000), 0.001, 10) == approx(HANDOFF_S + 0.0005)
+    assert startup_s(wire_mbit(50_000), 0.1, math.inf) == approx(HOST_DELAY_S + 0.25)
+    assert startup_s(wire_mbit(50_000), 0.001, 10) == approx(HOST_DELAY_S + 0.0005)
 
 
 @given(

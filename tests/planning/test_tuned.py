@@ -53,7 +53,7 @@ def test_heavy_tcp_background_is_preferred_to_lighter_udp():
     assert reply.estimates["a"] == approx((2 * ALONE_S, ALONE_S), rel=0.03)
 
 
-def test_one_fight_with_background_tcp_is_preferred_to_two():
+def test_one_link_shared_with_background_tcp_is_preferred_to_two():
     def tcp(mbps):
         return {"used_mbps": mbps, "tcp_mbps": mbps, "flows": 1}
 

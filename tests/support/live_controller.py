@@ -1,4 +1,4 @@
-"""A real controller process, for tests and benchmarks."""
+"""A real controller process."""
 
 import json
 import os

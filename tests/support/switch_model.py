@@ -15,8 +15,8 @@ from netaddr import EUI
 from os_ken.lib.packet import arp, ethernet, ipv4, packet, tcp, udp
 
 from controller.config import ControllerConfig
-from controller.memory import Memory
 from controller.openflow.messages import PROTOCOL, ofp, parser
+from controller.saved_state import SavedState
 from controller.service import Service
 
 BROADCAST = "ff:ff:ff:ff:ff:ff"
@@ -139,8 +139,8 @@ class Network:
 
     def start(self, connect=None, settle_s=1.0):
         """Start a controller, with what the last one saved."""
-        memory = Memory.model_validate_json(self.saved) if self.saved else None
-        self.service = Service(self.config, self.now, self.offload, self._save, memory)
+        saved = SavedState.model_validate_json(self.saved) if self.saved else None
+        self.service = Service(self.config, self.now, self.offload, self._save, saved)
         for dpid in self.switches if connect is None else connect:
             self.connect(dpid)
         self.run(settle_s)
@@ -267,8 +267,8 @@ class Network:
         call(*args)
         self.controller_s += time.process_time() - start
 
-    def _save(self, memory):
-        self.saved = memory.model_dump_json()
+    def _save(self, saved):
+        self.saved = saved.model_dump_json()
 
     def _port(self, dpid, number):
         state = 0 if self.switches[dpid].ports[number] else ofp.OFPPS_LINK_DOWN

@@ -6,7 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from controller.core.schedulers.forecast import Leg, Timeline, Trial
+from controller.core.schedulers.round_model import Prediction, RoundModel, Transfer
 
 # How many of its lone durations a download starts ahead, so that its links never idle.
 LEAD = 1.2
@@ -16,25 +16,25 @@ PROMOTION = 0.25
 PROMOTION_DECAY = 3.0
 
 
-def _turns_s(forecast: Timeline, legs: Sequence[Leg]) -> dict[int, float]:
+def _turns_s(model: RoundModel, transfers: Sequence[Transfer]) -> dict[int, float]:
     """The time that each link spends per transfer when it is kept full."""
-    loads = Counter(link for leg in legs for link in leg.links)
+    loads = Counter(link for transfer in transfers for link in transfer.links)
     return {
-        link: legs[0].mbit / (count * forecast.pipes[link].share_mbps(count))
+        link: transfers[0].mbit / (count * model.pipes[link].share_mbps(count))
         for link, count in loads.items()
     }
 
 
-def urgent_first(forecast: Timeline, down: Sequence[Leg], up: Sequence[Leg]) -> list[int]:
+def urgent_first(model: RoundModel, down: Sequence[Transfer], up: Sequence[Transfer]) -> list[int]:
     """Order the jobs: next is the one with most still to do after its download, for least delay.
 
     What is still to do is its compute, and the backlog on the busiest link of its upload. So each
     upload bottleneck gets work early and does not run dry. Relaxed jobs come last.
     """
-    jobs = forecast.problem.jobs
-    down_turn_s, up_turn_s = _turns_s(forecast, down), _turns_s(forecast, up)
+    jobs = model.problem.jobs
+    down_turn_s, up_turn_s = _turns_s(model, down), _turns_s(model, up)
     ahead_s = dict(down_turn_s)
-    backlog = Counter(link for i in forecast.awaited for link in up[i].links)
+    backlog = Counter(link for i in model.awaited for link in up[i].links)
 
     def rank(i: int) -> tuple[bool, float, int]:
         download_s = max([down[i].alone_s, *(ahead_s[link] for link in down[i].links)])
@@ -57,13 +57,13 @@ def urgent_first(forecast: Timeline, down: Sequence[Leg], up: Sequence[Leg]) -> 
     return order
 
 
-def paced(forecast: Timeline, down: Sequence[Leg], order: Sequence[int]) -> list[float]:
+def paced(model: RoundModel, down: Sequence[Transfer], order: Sequence[int]) -> list[float]:
     """Start each download about its lone duration before its links would be done with it.
 
     The pace is that of full links, so a download that runs late is joined by the next, and
     together they win a larger share from background TCP: the schedule catches up by itself.
     """
-    turn_s = _turns_s(forecast, down)
+    turn_s = _turns_s(model, down)
     due_s = dict.fromkeys(turn_s, 0.0)
     start_s = [0.0] * len(down)
     for i in order:
@@ -74,10 +74,10 @@ def paced(forecast: Timeline, down: Sequence[Leg], order: Sequence[int]) -> list
     return start_s
 
 
-def promoted(forecast: Timeline, trial: Trial, order: Sequence[int]) -> list[int]:
-    """The same order, with the jobs that ended `trial` moved forward."""
-    scale_s = statistics.median(leg.alone_s for leg in trial.down) / PROMOTION_DECAY
+def promoted(model: RoundModel, prediction: Prediction, order: Sequence[int]) -> list[int]:
+    """The same order, with the jobs that ended `prediction` moved forward."""
+    scale_s = statistics.median(transfer.alone_s for transfer in prediction.down) / PROMOTION_DECAY
     place = {i: position / len(order) for position, i in enumerate(order)}
-    for i in forecast.awaited:
-        place[i] -= PROMOTION * math.exp((trial.end_s[i] - trial.round_s) / scale_s)
+    for i in model.awaited:
+        place[i] -= PROMOTION * math.exp((prediction.end_s[i] - prediction.round_s) / scale_s)
     return sorted(order, key=place.__getitem__)

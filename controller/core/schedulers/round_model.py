@@ -13,13 +13,13 @@ from sdn_protocol.messages import LinkState
 
 # A task in flight is at an unknown point, so this much of each of its transfers is taken as left.
 BUSY_SHARE = 0.5
-# A forecast merges events that are this share of a typical lone transfer apart.
-FINE_GRAIN, ROUGH_GRAIN = 0.04, 0.3
+# The model merges events that are this share of a typical lone transfer apart.
+FINE_RESOLUTION, ROUGH_RESOLUTION = 0.04, 0.3
 
 
 @dataclass(frozen=True)
-class Leg:
-    """A transfer on its path. `links` are indices into the forecast's `links` and `pipes`."""
+class Transfer:
+    """A transfer on its path. `links` are indices into the model's `links` and `pipes`."""
 
     path: Path
     links: tuple[int, ...]
@@ -34,11 +34,11 @@ class Leg:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A plan and what the model makes of it. Each list has one entry per job."""
+class Prediction:
+    """A plan and its times in the model. Each list has one entry per job."""
 
-    down: Sequence[Leg]
-    up: Sequence[Leg]
+    down: Sequence[Transfer]
+    up: Sequence[Transfer]
     start_s: Sequence[float]
     down_s: Sequence[float]
     up_s: Sequence[float]
@@ -54,12 +54,12 @@ def _pipe(link: LinkState) -> Pipe:
     return Pipe(pipe.open_mbps * health, pipe.tcp_mbps * health, pipe.tcp_flows)
 
 
-class Timeline:
+class RoundModel:
     """Predicts a round: each job downloads from its start, computes, and uploads at once."""
 
     def __init__(self, problem: Problem, rough: bool) -> None:
         network = problem.network
-        self._grain = ROUGH_GRAIN if rough else FINE_GRAIN
+        self._resolution = ROUGH_RESOLUTION if rough else FINE_RESOLUTION
         self.problem = problem
         self.links = list(network.links)
         self.pipes = [_pipe(link) for link in network.links.values()]
@@ -74,28 +74,31 @@ class Timeline:
         ]
         self.busy = {
             direction: [
-                self.leg(getattr(paths, direction), BUSY_SHARE * mbit) for paths in problem.busy
+                self.transfer(getattr(paths, direction), BUSY_SHARE * mbit)
+                for paths in problem.busy
             ]
             for direction, mbit in self.mbit.items()
         }
 
-    def leg(self, path: Path, mbit: float) -> Leg:
+    def transfer(self, path: Path, mbit: float) -> Transfer:
         """A transfer of `mbit` along `path`."""
         links = tuple(self._index[link] for link in pairwise(path))
         rate_mbps = min((self.alone_mbps[link] for link in links), default=LOCAL_MBPS)
         rtt_s = sum(self.rtt_s[link] for link in links)
-        return Leg(path, links, mbit, startup_s(mbit, rtt_s, rate_mbps), rate_mbps)
+        return Transfer(path, links, mbit, startup_s(mbit, rtt_s, rate_mbps), rate_mbps)
 
-    def run(self, down: Sequence[Leg], up: Sequence[Leg], start_s: Sequence[float]) -> Trial:
+    def run(
+        self, down: Sequence[Transfer], up: Sequence[Transfer], start_s: Sequence[float]
+    ) -> Prediction:
         """Play the round through. It ends with the last upload that it waits for."""
         jobs, count = self.problem.jobs, len(down)
         # Job i downloads under the key i and uploads under count + i.
-        typical_s = statistics.median(leg.alone_s for leg in chain(down, up))
-        fluid: Fluid[int] = Fluid(self.pipes, grain_s=self._grain * typical_s)
-        for leg in chain(*self.busy.values()):
-            fluid.start(-1, leg.links, leg.mbit, 0.0)
-        for i, leg in enumerate(down):
-            fluid.start(i, leg.links, leg.mbit, start_s[i] + leg.startup_s)
+        typical_s = statistics.median(transfer.alone_s for transfer in chain(down, up))
+        fluid: Fluid[int] = Fluid(self.pipes, resolution_s=self._resolution * typical_s)
+        for transfer in chain(*self.busy.values()):
+            fluid.start(-1, transfer.links, transfer.mbit, 0.0)
+        for i, transfer in enumerate(down):
+            fluid.start(i, transfer.links, transfer.mbit, start_s[i] + transfer.startup_s)
         done_s = [0.0] * (2 * count)
         while ended := fluid.advance():
             for i in ended:
@@ -105,7 +108,7 @@ class Timeline:
                     at_s = fluid.now + jobs[i].compute_s + up[i].startup_s
                     fluid.start(count + i, up[i].links, up[i].mbit, at_s)
         end_s = done_s[count:]
-        return Trial(
+        return Prediction(
             down,
             up,
             start_s,

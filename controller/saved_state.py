@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 Mac = Annotated[str, Field(pattern=r"^[0-9a-f]{2}(:[0-9a-f]{2}){5}$")]
 
 
-class Memory(Message):
+class SavedState(Message):
     """The network as last seen, the installed paths, and the planner's correction factors."""
 
     format: Literal[1] = 1
@@ -41,10 +41,10 @@ def location(config: ControllerConfig) -> Path:
     return home / "hybridflow" / f"controller-{quote(address.replace(':', '-'), safe='')}.json"
 
 
-def read(path: Path) -> Memory | None:
+def read(path: Path) -> SavedState | None:
     """Read the state file. A damaged one is reported and passed over."""
     try:
-        return Memory.model_validate_json(path.read_bytes())
+        return SavedState.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except (OSError, ValidationError) as error:
@@ -52,10 +52,10 @@ def read(path: Path) -> Memory | None:
         return None
 
 
-def write(path: Path, memory: Memory) -> None:
+def write(path: Path, state: SavedState) -> None:
     """Replace the state file. A full disk is reported and does not stop the controller."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, memory.model_dump_json())
+        write_atomic(path, state.model_dump_json())
     except OSError as error:
         log.warning("cannot save the state: %s", error)
