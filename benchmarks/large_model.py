@@ -1,7 +1,8 @@
 """Peak memory with a large model: `python -m benchmarks.large_model [--gb 1.5]`.
 
 Two rounds through `deploy.start` with the int4 codec and `hybridflow client` processes on
-loopback, then the same training under Flower's own gRPC server with FedAvg. A peak is a process's
+loopback, then the same training by Flower's own `FedAvg.start`. That runs on our stream too, since
+Flower's own gRPC server takes far more memory (see `benchmarks.transport`). A peak is a process's
 largest resident size, less that in a run with a tiny model, in units of the model's size.
 
 `--echo` sends one array of that size to a site and back instead, and compares the bytes.
@@ -15,15 +16,11 @@ import sys
 import time
 import zlib
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.client import NumPyClient, start_client
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters
-from flwr.server import ServerConfig, start_server
-from flwr.server.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg
 
 from flserver import deploy
 from flserver.grids.stream import StreamGrid
@@ -55,40 +52,25 @@ def echo(task: Message, _: Context) -> Message:
     return Message(task.content, reply_to=task)
 
 
-class _FlowerClient(NumPyClient):
-    def fit(self, parameters: list[np.ndarray], config: Any) -> Any:
-        return _step(parameters), 100, {}
-
-
-def _model(gb: float) -> list[np.ndarray]:
-    shape, random = (
-        (max(1, round(gb * 1e9 / 4 / TENSORS / COLUMNS)), COLUMNS),
-        np.random.default_rng(0),
-    )
-    return [random.random(shape, np.float32) for _ in range(TENSORS)]
+def _model(gb: float) -> ArrayRecord:
+    shape = max(1, round(gb * 1e9 / 4 / TENSORS / COLUMNS)), COLUMNS
+    random = np.random.default_rng(0)
+    return ArrayRecord({f"w{i}": Array(random.random(shape, np.float32)) for i in range(TENSORS)})
 
 
 def _our_server(address: str, gb: float, sites: int) -> None:
-    initial = ArrayRecord({f"w{i}": Array(array) for i, array in enumerate(_model(gb))})
+    initial = _model(gb)
     with StreamGrid(address) as grid:
         result = deploy.start(None, grid, initial, ROUNDS, min_clients=sites, codec="int4")
     assert result.arrays["w0"].numpy().mean() > initial["w0"].numpy().mean()
 
 
 def _flower_server(address: str, gb: float, sites: int) -> None:
-    strategy = FedAvg(
-        fraction_evaluate=0,
-        min_fit_clients=sites,
-        min_available_clients=sites,
-        initial_parameters=ndarrays_to_parameters(_model(gb)),
-        fit_metrics_aggregation_fn=lambda metrics: {"sites": len(metrics)},
-    )
-    history = start_server(server_address=address, config=ServerConfig(ROUNDS), strategy=strategy)
-    assert [n for _, n in history.metrics_distributed_fit["sites"]] == [sites] * ROUNDS
-
-
-def _flower_site(address: str, gb: float, sites: int) -> None:
-    start_client(server_address=address, client=_FlowerClient().to_client(), insecure=True)
+    initial = _model(gb)
+    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=sites, min_available_nodes=sites)
+    with StreamGrid(address) as grid:
+        result = strategy.start(grid, initial, ROUNDS)
+    assert result.arrays["w0"].numpy().mean() > initial["w0"].numpy().mean()
 
 
 def _echo_server(address: str, gb: float, sites: int) -> None:
@@ -102,7 +84,7 @@ def _echo_server(address: str, gb: float, sites: int) -> None:
     assert zlib.crc32(reply.content.array_records["arrays"]["x"].data) == zlib.crc32(data)
 
 
-ROLES = {f.__name__: f for f in (_our_server, _flower_server, _flower_site, _echo_server)}
+ROLES = {f.__name__: f for f in (_our_server, _flower_server, _echo_server)}
 
 
 def _peaks(server: str, gb: float, sites: int) -> np.ndarray:
@@ -119,27 +101,20 @@ def _peaks(server: str, gb: float, sites: int) -> np.ndarray:
             return process
 
         processes = [start(*role, server)]
-        while processes[0].poll() is None and not _listening(port):
-            time.sleep(0.2)
         for number in range(sites):
-            ours = ["testbed", "client", f"{MODULE}:app", "--server", address, "--name", number]
-            processes.append(start(*([*role, "_flower_site"] if "flower" in server else ours)))
+            processes.append(
+                start("testbed", "client", f"{MODULE}:app", "--server", address, "--name", number)
+            )
         peaks = [_peak_bytes(process) for process in processes]
     return np.array([peaks[0], max(peaks[1:]), time.monotonic() - began_s])
 
 
-def _listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 def _peak_bytes(process: subprocess.Popen[bytes]) -> int:
-    if process.returncode is None:
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if not process.returncode:
-            return 1024 * usage.ru_maxrss
-    sys.exit(f"{process.args!r} ended with status {process.returncode}")
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{process.args!r} ended with status {process.returncode}")
+    return 1024 * usage.ru_maxrss
 
 
 def main() -> None:
@@ -159,7 +134,7 @@ def main() -> None:
     if args.echo:
         runs, sites = {"There and back, unchanged": "_echo_server"}, 1
     elif not args.no_flower:
-        runs["Stock Flower"] = "_flower_server"
+        runs["Flower's FedAvg on the stream"] = "_flower_server"
     print(
         f"| {args.gb:g} GB, {sites} sites | Site's peak | Server's peak | Time |\n|---|---|---|---|"
     )

@@ -40,6 +40,6 @@ def _unflatten(data: bytes) -> ArrayRecord:
     start = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES])
     record = flower_internals.record_from_bytes(data[_SIZE_BYTES:start])
     arrays = list(record.values())
-    for array, size in zip(arrays, wire.stripped_sizes(arrays, len(data) - start), strict=True):
+    for array, size in zip(arrays, wire.restore_shapes(arrays, len(data) - start), strict=True):
         array.data, start = data[start : start + size], start + size
     return record

@@ -26,7 +26,7 @@ _HEAD_COPIES = 3
 
 _NOTICE = struct.Struct("!B32s")
 _SIZES = struct.Struct("!QQQ")
-_SIZE = struct.Struct("!Q")
+_SIZE = struct.Struct("!q")
 
 
 class Step(IntEnum):
@@ -79,16 +79,27 @@ def encode(task_id: str, message: Message, wire_scale: float) -> list[Part]:
 
 
 def strip(record: ArrayRecord) -> ArrayRecord:
-    """A record whose arrays hold the size of their data in its place."""
-    return ArrayRecord(
-        {k: Array(a.dtype, a.shape, a.stype, _SIZE.pack(len(a.data))) for k, a in record.items()}
-    )
+    """A record whose arrays hold their size and shape in place of their data.
+
+    The shape goes there since Flower's Protocol Buffers give a dimension only 31 bits.
+    """
+    stripped = ArrayRecord()
+    for name, array in record.items():
+        numbers = b"".join(map(_SIZE.pack, (len(array.data), *array.shape)))
+        stripped[name] = Array(array.dtype, (), array.stype, numbers)
+    return stripped
 
 
-def stripped_sizes(arrays: list[Array], total_bytes: int) -> list[int]:
-    """The sizes that `strip` left in `arrays`. Raises `WireError` unless they add up."""
-    sizes = [int.from_bytes(array.data[: _SIZE.size]) for array in arrays]
-    if sum(sizes) != total_bytes:
+def restore_shapes(arrays: list[Array], total_bytes: int) -> list[int]:
+    """Give stripped arrays their shapes, and return their sizes, which must add up."""
+    sizes = []
+    for array in arrays:
+        if not array.data or len(array.data) % _SIZE.size:
+            raise WireError("an array has no size and shape")
+        size, *shape = (number for (number,) in _SIZE.iter_unpack(array.data))
+        array.shape = tuple(shape)
+        sizes.append(size)
+    if sum(sizes) != total_bytes or min(sizes, default=0) < 0:
         raise WireError("the arrays' sizes do not add up to their data")
     return sizes
 
@@ -146,7 +157,7 @@ class _Parser:
         message = flower_internals.from_bytes((yield from self._read(head_bytes)))
         records = message.content.array_records.values() if message.has_content() else ()
         arrays = [array for record in records for array in record.values()]
-        for array, size in zip(arrays, stripped_sizes(arrays, array_bytes), strict=True):
+        for array, size in zip(arrays, restore_shapes(arrays, array_bytes), strict=True):
             array.data = yield from self._read(size)
         self._needed_bytes = 0
         yield from self._skip(padding)

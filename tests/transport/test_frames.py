@@ -62,6 +62,7 @@ def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, wir
             "b": ArrayRecord(arrays),
             "config": ConfigRecord({"note": "x", "raw": b"\0"}),
             "a": streams.model(),
+            "long": ArrayRecord({"x": Array("uint8", (2**33, 0), "raw", b"")}),
         }
     )
     parts = wire.encode(TASK_ID, Message(content, 2, "train"), wire_scale)

@@ -5,10 +5,14 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
 from ml_dtypes import bfloat16
 
 from flcommon import memory, records
+from flserver import deploy
+from flserver.grids.stream import StreamGrid
+from tests.support import streams
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -44,6 +48,27 @@ def test_bfloat16_is_float32_for_arithmetic_and_returns_exactly():
     np.testing.assert_array_equal(wide["w"], state["w"].float().numpy(), strict=True)
     narrow = records.to_bfloat16(records.to_record(wide), records.bfloat16_names(record))
     torch.testing.assert_close(records.to_torch(narrow), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("codec", ["int4"])
+def test_a_bfloat16_model_trains(codec):
+    wanted = torch.linspace(-1, 1, 64).bfloat16()
+
+    def train(message, _):
+        layer = torch.nn.Linear(64, 1, bias=False, dtype=torch.bfloat16)
+        layer.load_state_dict(records.to_torch(message.content["arrays"]))
+        (layer.weight - wanted).square().sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.25).step()
+        arrays, metrics = records.from_torch(layer.state_dict()), MetricRecord({"num-examples": 1})
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=1, min_available_nodes=1)
+    initial = records.from_torch({"weight": torch.zeros(1, 64, dtype=torch.bfloat16)})
+    with StreamGrid("127.0.0.1:0") as grid:
+        streams.serve(grid.address, "a", train)
+        result = deploy.start(strategy, grid, initial, 8, method="smartflow", codec=codec)
+    trained = records.to_torch(result.arrays)["weight"][0]
+    torch.testing.assert_close(trained.float(), wanted.float(), rtol=0, atol=0.02)
 
 
 def test_flowers_own_array_of_ml_dtypes_is_read_and_other_raw_bytes_are_not():
