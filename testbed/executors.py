@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -74,10 +75,15 @@ def on_this_machine(count: int, quiet: bool) -> Iterator[Executor]:
         if not pools:
             pools.append(ProcessPoolExecutor(count, initializer=_watch, initargs=(os.getpid(),)))
         cores = max(1, cpu_count() // min(count, len(jobs)))
+        waiting, running = deque(jobs), {}
         try:
-            futures = {pools[0].submit(_silently, job, cores): job for job in jobs}
-            for future in as_completed(futures):
-                yield futures[future], future.result()
+            while waiting or running:
+                # The pool fails noisily if it is shut down with jobs in its own queue.
+                while waiting and len(running) < count:
+                    job = waiting.popleft()
+                    running[pools[0].submit(_silently, job, cores)] = job
+                ended = next(as_completed(running))
+                yield running.pop(ended), ended.result()
         except BrokenExecutor as error:
             raise RunError(
                 "a run's process died, perhaps for lack of memory; repeat the command with a "
