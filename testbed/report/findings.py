@@ -35,12 +35,13 @@ def findings(runs: Sequence[Run]) -> Findings:
     verdicts = [verdict(ranking) for ranking in rankings]
     details = [f"{_point(r[0])}: {v.text}" for r, v in zip(rankings, verdicts, strict=True)]
     wins = Counter(one.winner for one in verdicts)
-    counts = {
-        label: "each" if count == len(rankings) else count for label, count in wins.most_common()
-    }
-    parts = [f"{label} is clearly first at {count}" for label, count in counts.items() if label]
-    parts += [f"there is no clear winner at {counts[None]}"] if None in counts else []
-    answer = f"Of {len(rankings)} settings of {' and '.join(swept_keys(runs))}, "
+    undecided, total = wins.pop(None, 0), len(rankings)
+    parts = [
+        f"{label} is clearly first at {'each' if count == total else count}"
+        for label, count in wins.most_common()
+    ]
+    parts += [f"there is no clear winner at {undecided if wins else 'any'}"] * bool(undecided)
+    answer = f"Of {total} settings of {' and '.join(swept_keys(runs))}, "
     answer += f"{' and '.join(parts)}."
     if len(first := rankings[0]) > 1:
         answer += unequal_codecs(*first[:2])
