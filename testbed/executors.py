@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Future, as_completed
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +75,8 @@ def on_this_machine(count: int, quiet: bool) -> Iterator[Executor]:
         if not pools:
             pools.append(ProcessPoolExecutor(count, initializer=_watch, initargs=(os.getpid(),)))
         cores = max(1, cpu_count() // min(count, len(jobs)))
-        waiting, running = deque(jobs), {}
+        waiting = deque(jobs)
+        running: dict[Future[Exception | None], Job] = {}
         try:
             while waiting or running:
                 # The pool fails noisily if it is shut down with jobs in its own queue.
