@@ -19,6 +19,7 @@ SETTLE_S = 0.5  # a new port is given this long to show a link before hosts are 
 NEW_PORT_S = 10.0
 PROBE_LIFE_S = 3.0
 MAX_MISSES = 3
+TUNNEL_MISSES = 10  # polls after which a tunnel between two connected gateways should be a link
 MIN_SILENCE_S = 1.0
 
 End = tuple[int, int]  # datapath id, port number
@@ -107,7 +108,9 @@ class Topology:
     def is_edge(self, end: End) -> bool:
         """Whether the port may lead to hosts."""
         port = self._port(end)
-        return port is not None and not port.is_trunk and (port.is_settled or self._has_host(end))
+        if port is None or port.is_trunk or port.is_tunnel:
+            return False
+        return port.is_settled or self._has_host(end)
 
     def trunks(self, dpid: int) -> list[int]:
         """A switch's ports that lead to other switches."""
@@ -152,6 +155,15 @@ class Topology:
                 far.misses += 1
                 if far.misses > MAX_MISSES and now - far.heard_s > MIN_SILENCE_S:
                     self._cut((dpid, number), f"{MAX_MISSES} probes in a row were lost")
+            elif port.is_tunnel and number in self._switches:  # It is numbered as its far end.
+                port.misses += 1
+                if port.misses == TUNNEL_MISSES:
+                    log.warning(
+                        "the tunnel from switch %d to %d does not work both ways: check both "
+                        "sites' endpoints, and that their UDP port is open",
+                        dpid,
+                        number,
+                    )
             if not self._has_host((dpid, number)):
                 self._probe((dpid, number), now)
 

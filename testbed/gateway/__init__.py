@@ -10,6 +10,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from flcommon.credentials import read_identity
 from flserver.errors import RunError
 from hybridflow_utils.config_files import blame, read_config, validate
 from hybridflow_utils.errors import InputError
@@ -27,7 +28,7 @@ def main(path: Path, name: str, keys: Path) -> None:
     config = validate(GatewayConfig, read_config(path), str(path))
     if name not in config.sites:
         raise InputError(f"{path}: sites has no '{name}'; {suggest(name, config.sites)}")
-    proxy.tls_context(keys)
+    read_identity("{}:{}".format(*config.controller_address), keys, insecure=False)
     with blame(str(path)):
         endpoints = config.resolve_endpoints(name)
     search = os.pathsep.join([os.environ.get("PATH", ""), SYSTEM_PATH])

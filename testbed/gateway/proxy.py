@@ -9,30 +9,23 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flcommon.credentials import AUTHORITY, CERTIFICATE, PRIVATE_KEY
-from hybridflow_utils.errors import InputError
 from mininet_topos.linux import join
 from mininet_topos.sandbox import OUTSIDE
 
 CONNECT_S = 10.0
 
 
-def tls_context(keys: Path) -> ssl.SSLContext:
+def _tls_context(keys: Path) -> ssl.SSLContext:
     """The client's side of TLS, from a site's folder of keys."""
-    try:
-        context = ssl.create_default_context(cafile=keys / AUTHORITY)
-        context.load_cert_chain(keys / CERTIFICATE, keys / PRIVATE_KEY)
-    except OSError as error:
-        raise InputError(
-            f"{keys} must hold {AUTHORITY}, {CERTIFICATE} and {PRIVATE_KEY} as made by "
-            f"`hybridflow keys`: {error}"
-        ) from error
+    context = ssl.create_default_context(cafile=keys / AUTHORITY)
+    context.load_cert_chain(keys / CERTIFICATE, keys / PRIVATE_KEY)
     return context
 
 
 def serve(listen: Path, controller: tuple[str, int], keys: Path, check: Callable[[], None]) -> None:
     """Pass on each connection to the Unix socket `listen`, until `check` raises."""
     join(OUTSIDE)
-    asyncio.run(_Proxy(controller, tls_context(keys)).serve(listen, check))
+    asyncio.run(_Proxy(controller, _tls_context(keys)).serve(listen, check))
 
 
 class _Proxy:

@@ -163,3 +163,15 @@ def test_a_switch_is_named_with_what_it_lacks_when_it_connects(refuses, named, c
     (lack,) = (line for line in caplog.messages if " lacks " in line)
     assert lack.startswith(f"switch 3 lacks {named}")
     assert not any(entry.mod.priority == 99 for entry in net.switches[1].entries.values())
+
+
+def test_a_tunnel_that_works_one_way_is_named_and_no_host_is_learnt_through_it(caplog):
+    net = Network([(2, 1), (1, 3), (3, 2)], {"server": 1, "a": 2})
+    for end in net.cables:
+        net.port_names[end] = b"hfvx"
+    net.silent.add(net.ends(1, 2)[1])
+    net.start(settle_s=2)
+    net.inject(net.ends(2, 1)[1], net.hosts["a"].arp("10.9.9.9"))
+    assert net.estimate()["paths"]["a"]["s2c"] == [1, 3, 2]
+    net.run(10)
+    assert caplog.text.count("does not work both ways") == 2

@@ -26,7 +26,7 @@ def play(net, layout, number, size=SIZE):
     for client in clients:
         net.send(client, client, "s2c", size)
     while len(times_s) < len(clients):
-        times_s |= {client: net.now - start_s for client in net.advance(math.inf)}
+        times_s |= dict.fromkeys(net.advance(math.inf), net.now - start_s)
     net.report(ReportRequest(round=number, measurements={c: (s, 0) for c, s in times_s.items()}))
     return reply, times_s
 
