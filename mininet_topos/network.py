@@ -49,6 +49,9 @@ class EmulatedNetwork:
             hosts += map(background_host, layout.graph)
         for host in hosts:
             self._add_host(host)
+        for host in hosts[1 + len(layout.clients) :]:
+            with inside(self.namespace(host.name)):
+                _pace_smoothly()
         self._start()
 
     def namespace(self, host: str) -> Path:
@@ -155,6 +158,16 @@ def _has_netem() -> bool:
     return works("tc", "qdisc", "add", "dev", "lo", "root", "netem") and works(
         "tc", "qdisc", "del", "dev", "lo", "root"
     )
+
+
+def _pace_smoothly() -> None:
+    """Keep this namespace's paced TCP from queueing on links that it does not fill.
+
+    Since Linux 5.18 a flow whose round trip is under a millisecond sends bursts of up to 64 kB.
+    """
+    setting = Path("/proc/sys/net/ipv4/tcp_tso_rtt_log")
+    if setting.exists():
+        setting.write_text("0")
 
 
 def _silence_ipv6() -> None:

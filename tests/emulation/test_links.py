@@ -1,5 +1,6 @@
 """Rates on real links: shaping, isolation, background traffic and the CPU's limit."""
 
+import json
 import socket
 import threading
 import time
@@ -9,6 +10,7 @@ import pytest
 
 from mininet_topos.background import Background
 from mininet_topos.cpu import RATE_WINDOW_S, CpuWatch
+from mininet_topos.linux import run
 from mininet_topos.sandbox import wait_for
 from tests.support.emulation import bridge, host_socket, isolated, network, transfer
 
@@ -95,6 +97,25 @@ def test_tcp_background_catches_up_only_if_asked_to(catch_up, least, most):
     held, afterwards = isolated(held_back, catch_up)
     assert held < 1.2
     assert least < afterwards < most  # Making up for all of it takes 8.
+
+
+def queue_lengths():
+    net = network(
+        [(1, 2, 1)], {"a": 1}, load={(1, 2): 0.6}, background={"protocol": "tcp", **STEADY}
+    )
+    bridge(net)
+    wait_for(Background(net, seed=1).flowing, "the flows")
+    time.sleep(1.5)
+    lengths = []
+    for _ in range(40):
+        shaper = json.loads(run("tc", "-s", "-j", "qdisc", "show", "dev", net.interface(1, 2)))[0]
+        lengths.append(shaper["qlen"])
+        time.sleep(0.03)
+    return lengths
+
+
+def test_tcp_background_builds_no_queue_on_a_link_that_it_does_not_fill():
+    assert sum(length > 1 for length in isolated(queue_lengths)) <= 4
 
 
 def short_of_its_rate():
