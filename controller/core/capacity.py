@@ -2,6 +2,10 @@
 
 # A rate within this factor of the capacity agrees with it.
 TOLERANCE = 1.15
+# A link that is a share u full has a queue for up to that share of the time, so probes find one
+# throughout a poll with a chance of about u ** PROBES_A_POLL. A capacity falls only after so many
+# such polls that this explains them with less than MAX_CHANCE.
+PROBES_A_POLL, MAX_CHANCE = 5, 1e-4
 # A lowered capacity was wrong if the link carries it this many times in a row with no queue.
 MAX_UNQUEUED = 4
 # The schedulers avoid a link that was found slow, so nothing would show its recovery. The guess
@@ -18,14 +22,14 @@ def agree(a_mbps: float, b_mbps: float) -> bool:
 class CapacityEstimator:
     """Every rate is a lower bound of the capacity, and a saturated link's rate is the capacity.
 
-    A change takes two samples, and the one nearer to the present capacity counts.
+    A change takes two samples or more, and the one nearest to the present capacity counts.
     """
 
     def __init__(self, guess_mbps: float) -> None:
         self.guess_mbps = guess_mbps
         self.learnt_mbps: float | None = None
         self._higher_mbps: float | None = None  # a sample that waits for a second one
-        self._lower_mbps: float | None = None
+        self._lower_mbps: list[float] = []
         self._unqueued = 0
         self._full_for_s = 0.0
         self._retry_s = 0.0
@@ -35,25 +39,34 @@ class CapacityEstimator:
         """The present estimate."""
         return self.learnt_mbps or self.guess_mbps
 
-    def update(self, now: float, span_s: float, rate_mbps: float, is_saturated: bool) -> None:
-        """Take the mean rate of the `span_s` up to `now`."""
+    def update(
+        self, now: float, span_s: float, rate_mbps: float, is_queued: bool, is_greedy: bool
+    ) -> None:
+        """Take the mean rate of the `span_s` up to `now`.
+
+        `is_greedy` says that some of the traffic would have taken any spare capacity.
+        """
+        lower = self._lower_mbps
         if agree(rate_mbps, self.mbps):
-            self._lower_mbps = None
-            self._unqueued = 0 if is_saturated else self._unqueued + 1
-            if is_saturated:
+            lower.clear()
+            self._unqueued = 0 if is_queued else self._unqueued + 1
+            if is_queued:
                 self._higher_mbps = None
             elif self._unqueued >= MAX_UNQUEUED and self.mbps < self.guess_mbps:
                 self._learn(self.guess_mbps)
         elif rate_mbps > self.mbps:
-            first, self._higher_mbps, self._lower_mbps = self._higher_mbps, rate_mbps, None
+            lower.clear()
+            first, self._higher_mbps = self._higher_mbps, rate_mbps
             if first:
                 self._learn(min(first, rate_mbps))
-        elif is_saturated:
-            first, self._lower_mbps, self._higher_mbps = self._lower_mbps, rate_mbps, None
-            if first:
-                self._learn(max(first, rate_mbps))
-        elif self._lower_mbps and TOLERANCE * rate_mbps > self._lower_mbps:
-            self._lower_mbps = None  # The link has carried as much with no queue.
+        elif is_queued and is_greedy:
+            lower.append(rate_mbps)
+            self._higher_mbps = None
+            chance = (max(lower) / self.mbps) ** (PROBES_A_POLL * len(lower))
+            if len(lower) > 1 and chance < MAX_CHANCE:
+                self._learn(max(lower))
+        elif lower and not is_queued and TOLERANCE * rate_mbps > min(lower):
+            lower.clear()  # The link has carried as much with no queue.
         if self.learnt_mbps and agree(rate_mbps, self.learnt_mbps):
             self._full_for_s += span_s
             self._postpone_retry(now)
@@ -67,7 +80,7 @@ class CapacityEstimator:
 
     def _learn(self, mbps: float) -> None:
         self.learnt_mbps = None if agree(mbps, self.guess_mbps) else mbps
-        self._higher_mbps = self._lower_mbps = None
+        self._higher_mbps, self._lower_mbps = None, []
         self._unqueued, self._retry_s = 0, 0.0
 
     def _postpone_retry(self, now: float) -> None:

@@ -204,10 +204,10 @@ class LinkStore:
     def _learn_capacity(self, src: int, dst: int, load: Load) -> None:
         capacity = self._records[src, dst].capacity
         before_mbps, rate_mbps = capacity.mbps, load.total_mbps
-        is_saturated = load.is_queued and load.is_bulk and rate_mbps >= MIN_MBPS
-        if is_saturated and rate_mbps < before_mbps and (src, dst) in self._tunnels:
+        is_greedy = load.is_bulk and load.training_mbps >= max(TRAINING_SHARE * rate_mbps, MIN_MBPS)
+        if is_greedy and load.is_queued and rate_mbps < before_mbps and (src, dst) in self._tunnels:
             rate_mbps = min(self._through_queue_mbps(src, dst), before_mbps)
-        capacity.update(load.at_s, load.span_s, rate_mbps, is_saturated)
+        capacity.update(load.at_s, load.span_s, rate_mbps, load.is_queued, is_greedy)
         if capacity.mbps == before_mbps:
             return
         message = "the link from switch %d to %d carries %.3g Mbit/s, not %.3g"

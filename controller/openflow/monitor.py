@@ -1,8 +1,10 @@
 """Polls one switch, and feeds the load of its incoming links to the link store."""
 
+import random
 from collections import Counter, defaultdict
 from typing import Any
 
+from controller.core.capacity import PROBES_A_POLL
 from controller.core.links import Link, LinkStore
 from controller.openflow import messages, rules
 from controller.openflow.counters import LinkMeter
@@ -10,9 +12,9 @@ from controller.openflow.switch import Switch
 from controller.openflow.topology import Topology
 
 POLL_TIMEOUT_S = 5.0
-# A link that is queued though it seems to have room is probed this often. With fewer probes than
-# the minimum, a stall of the controller could look like a queue that stood all the time.
-QUEUE_PROBES_A_POLL, MIN_QUEUE_PROBES = 6, 4
+# A link that is queued though it seems to have room is probed between polls too. With fewer probes
+# than this, a stall of the controller could look like a queue that stood all the time.
+MIN_QUEUE_PROBES = 4
 MIN_PROBE_GAP_S = 0.15
 
 
@@ -42,12 +44,15 @@ class Monitor:
         self._entries: list[Any] | None = None
         self._meters: dict[int, LinkMeter] = {}
         self._sampled_port = 0
+        self._random = random.Random(switch.dpid)
 
     def tick(self, now: float) -> None:
         """Poll and probe, if it is time."""
         if now < min(self._due_s, self._queue_probe_s):
             return
-        self._queue_probe_s = now + self._interval_s / QUEUE_PROBES_A_POLL
+        # Even gaps could keep step with a sender's bursts.
+        gap_s = self._random.uniform(0.3, 1.4) * self._interval_s / PROBES_A_POLL
+        self._queue_probe_s = now + gap_s
         if now < self._due_s:
             for end in self._topology.queued_ports(self._switch.dpid):
                 if not self._switch.is_pinged:

@@ -61,9 +61,10 @@ def test_short_transfers_that_each_poll_happens_to_meet_do_not_lower_the_capacit
 def test_jitter_and_the_wait_behind_a_packet_are_no_queue(mbps, delay_s):
     net = square(capacity_mbps=2 * mbps)
     net.run(2)
-    delay_probes(net, net.ends(2, 3)[1], lambda: delay_s)
-    load(net, "b", "a", mbps, seconds=6)
-    assert net.links()[2, 3]["capacity_mbps"] == 2 * mbps
+    net.estimate()
+    delay_probes(net, net.ends(1, 2)[1], lambda: delay_s)
+    load(net, "server", "b", mbps, seconds=8)
+    assert net.links()[1, 2]["capacity_mbps"] == 2 * mbps
 
 
 def test_a_link_that_carries_more_than_its_capacity_gets_more():

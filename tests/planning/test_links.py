@@ -119,31 +119,37 @@ def test_three_full_polls_give_the_capacity_whichever_way_the_config_errs(real):
         pytest.param([{"total": 185, "is_queued": True}] * 9, id="nearly right"),
         pytest.param([{"total": 40, "is_queued": True}, {"total": 90}] * 5, id="contradicted"),
         pytest.param([{"total": 40, "is_queued": True}, {"total": 40}] * 5, id="jitter"),
+        pytest.param([{"total": 40, "is_queued": True, "training_mbps": 0}] * 9, id="no training"),
+        pytest.param([{"total": 150, "is_queued": True}] * 6, id="a queue by chance"),
         pytest.param([{"total": 400}, {"total": 200, "is_queued": True}] * 5, id="bursts"),
     ],
 )
 def test_a_right_capacity_stays(polls):
     polled = Polled()
     for poll in map(dict, polls):
-        assert polled.poll(poll.pop("total"), **poll).capacity_mbps == 200
+        assert polled.poll(poll.pop("total"), **{"training_mbps": 30} | poll).capacity_mbps == 200
+
+
+def test_a_small_error_takes_more_polls():
+    assert Polled().poll(150, 150, is_queued=True, times=7).capacity_mbps == 150
 
 
 def test_a_slow_link_that_recovers_in_use_is_followed():
     polled = Polled()
-    polled.poll(40, is_queued=True, times=2)
+    polled.poll(40, 40, is_queued=True, times=2)
     assert polled.poll(190, times=2).capacity_mbps == 200
 
 
 def test_a_lowered_capacity_goes_once_the_link_carries_it_with_no_queue():
     polled = Polled()
-    assert polled.poll(40, is_queued=True, times=2).capacity_mbps == 40
+    assert polled.poll(40, 40, is_queued=True, times=2).capacity_mbps == 40
     assert polled.poll(40, times=4).capacity_mbps == 200
 
 
 def test_an_abandoned_link_is_tried_again_and_later_the_longer_it_was_slow():
     polled = Polled()
     for slow_s, kept_s in ((4, 290), (60, 1200)):
-        polled.poll(40, is_queued=True, times=slow_s)
+        polled.poll(40, 40, is_queued=True, times=slow_s)
         assert polled.poll(0, times=kept_s).capacity_mbps == 40
         assert polled.poll(0, times=100).capacity_mbps == 200
 
@@ -151,7 +157,7 @@ def test_an_abandoned_link_is_tried_again_and_later_the_longer_it_was_slow():
 @pytest.mark.parametrize(("config", "untried"), [({}, 1000), ({"capacity_mbps": 100}, 100)])
 def test_with_no_capacity_stated_untried_links_are_guessed_above_the_best(config, untried):
     polled = Polled((2, 3), config=config)
-    polled.poll(500, is_queued=True, times=4)
+    polled.poll(500, 500, is_queued=True, times=5)
     assert [link.capacity_mbps for link in polled.store.links()] == [500, untried]
 
 
@@ -161,14 +167,14 @@ def test_tunnels_that_queue_together_share_their_uplink(other_is_queued, capacit
     for far in (2, 3):
         polled.store.add(far, 1, is_tunnel=True)
     polled.store.record_load(1, 3, Load(0, 1, 30, is_queued=other_is_queued))
-    assert polled.poll(10, is_queued=True, times=2).capacity_mbps == capacity
+    assert polled.poll(10, 10, is_queued=True, times=2).capacity_mbps == capacity
 
 
 def test_a_tunnel_whose_two_directions_take_turns_to_queue_carries_their_sum():
     polled = Polled(is_tunnel=True)
     polled.store.add(2, 1, is_tunnel=True)
     polled.store.record_load(2, 1, Load(0, 1, 20, is_queued=True))
-    assert polled.poll(20, is_queued=True, times=2).capacity_mbps == 40
+    assert polled.poll(20, 20, is_queued=True, times=2).capacity_mbps == 40
 
 
 @given(st.lists(st.tuples(*[st.floats() | st.floats(0, 500)] * 3, st.booleans())))
