@@ -19,12 +19,13 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from flcommon import flower_internals
 from flcommon.arrays import Arrays
-from flcommon.codecs import CODECS, changes, codec_named
+from flcommon.codecs import CODECS, Compression, changes
 from flcommon.codecs.header import CHANGE, HEADER, is_coded
-from flcommon.records import to_record
+from flcommon.records import from_record, to_record
 from flserver.config import TrainingConfig
 from flserver.grids.base import Site, TimedGrid, Timing
-from flserver.training import train
+from flserver.results.store import RunStore
+from flserver.training import App, Training
 
 TENSORS, ROUNDS = 300, 4
 #: Method, codec, clients and megabytes.
@@ -48,11 +49,12 @@ class Echo(TimedGrid):
 
     virtual = True
 
-    def __init__(self, clients: int, update: Arrays) -> None:
+    def __init__(self, clients: int, base: Arrays, update: Arrays) -> None:
         flower_internals.claim_identity()
         self.outside_s = 0.0
         self._sites = {node: Site(f"c{node}", "") for node in range(2, clients + 2)}
-        self._plain, self._coded = update, {CHANGE: changes.pack(codec_named("int4"), update)}
+        self._plain = update
+        self._coded = {CHANGE: changes.pack(Compression("int4"), base, update)}
         self._ids = map(str, itertools.count())
         self._open: list[Message] = []
         self._ready: list[Message] = []
@@ -73,7 +75,7 @@ class Echo(TimedGrid):
         content = RecordDict({"metrics": MetricRecord({"num-examples": 100})})
         content["arrays"] = to_record(self._coded if is_coded(task) else self._plain)
         if is_coded(task):
-            content[HEADER] = ConfigRecord()
+            content[HEADER] = ConfigRecord({"key": "arrays"})
         self._ready.append(Message(content, reply_to=task))
         self.outside_s += time.perf_counter() - began
 
@@ -94,25 +96,28 @@ def _peak_mb() -> float:
 
 def server_round(method: str, codec: str, clients: int, megabytes: int) -> str:
     logging.disable(logging.INFO)
-    grid, model = Echo(clients, random_model(megabytes, 1)), to_record(random_model(megabytes))
+    model = to_record(random_model(megabytes))
+    grid = Echo(clients, from_record(model), random_model(megabytes, 1))
     config, before_mb = TrainingConfig(rounds=ROUNDS, codec=codec), _peak_mb()
     with TemporaryDirectory() as folder:
         began = time.perf_counter()
-        outcome = train(grid, model, method=method, config=config, out=Path(folder))
+        store = RunStore(Path(folder), resume=False)
+        outcome = Training(grid, App(model), method, config, store=store).run()
         seconds = (time.perf_counter() - began - grid.outside_s) / ROUNDS
-    assert outcome.summary["updates_refused"] == 0
+    assert outcome.summary.updates_refused == 0
     models = (_peak_mb() - before_mb) / megabytes
     return f"| {method} | {codec} | {clients} | {megabytes} | {seconds:.2f} | {models:.0f} |"
 
 
 def codec_row(name: str, megabytes: int) -> str:
-    codec, change = codec_named(name), random_model(megabytes)
-    data = changes.pack(codec, change)
+    codec, base = Compression(name, careful=True), random_model(megabytes)
+    model = {key: base[key] + move / 20 for key, move in random_model(megabytes, 1).items()}
+    data = changes.pack(codec, base, model)
     encode_ms, decode_ms = (
         1000 * median(repeat(work, number=1, repeat=7))
         for work in (
-            lambda: changes.pack(codec, change),
-            lambda: changes.unpack(codec, data, change),
+            lambda: changes.pack(codec, base, model),
+            lambda: changes.unpack(codec, data, base),
         )
     )
     return f"| {name} | {megabytes} | {data.nbytes / 1e6:.2f} | {encode_ms:.0f} | {decode_ms:.0f} |"

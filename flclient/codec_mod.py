@@ -1,72 +1,87 @@
-"""The client's end of the codec: a Flower mod that any `ClientApp` can wear.
+"""The client's end of the codec: a Flower mod for any `ClientApp`.
 
 The app sees whole models and returns whole models. The mod keeps the last model it was sent and
 the rounding error of its last upload in the client's context.
 """
 
-import math
 from contextlib import suppress
+from typing import Any, cast
 
-from flwr.app import ConfigRecord, Context, Message
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 
-from flcommon import arrays, flower_internals
+from flcommon import arrays, flower_internals, memory
 from flcommon.arrays import Arrays
-from flcommon.codecs import Codec, changes, codec_named
-from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, is_coded
-from flcommon.records import from_record, to_record
+from flcommon.codecs import ALLOWED_KEY, NONE, Compression, changes
+from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, Header, is_coded
+from flcommon.records import copy_of, from_record, model_key, to_bfloat16, to_record
 
 _MODEL, _RESIDUAL = "hybridflow.model", "hybridflow.residual"
+#: Models that a task needs beside the one that has arrived: the app's own, and its reply.
+_MODELS_NEEDED = 2
 
 
 def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Decode the model in a coded message, and encode the update in its reply."""
     if not is_coded(message):
+        if message.metadata.message_type.startswith(MessageType.TRAIN):
+            context.state.pop(_MODEL, None)
+            context.state.pop(_RESIDUAL, None)
         return call_next(message, context)
-    header = message.content.config_records[HEADER]
-    codec, key = codec_named(str(header["codec"])), str(header["key"])
-    model = from_record(message.content.array_records[key])
-    if not header["known"]:
-        context.state.pop(_RESIDUAL, None)
-    if not header["whole"]:
-        model = _catch_up(codec, model, context)
-    if not model or changes.checksum(model) != header["checksum"]:
+    header = Header(**cast(dict[str, Any], message.content.config_records[HEADER]))
+    allowed = str(context.node_config.get(ALLOWED_KEY, "")).replace(",", " ").split()
+    download, upload = (
+        Compression.from_peer(codec, header.careful, allowed)
+        for codec in (header.download_codec, header.upload_codec)
+    )
+    model = from_record(message.content.array_records[header.key])
+    if not header.whole:
+        model = _catch_up(download, model, context, header.trains)
+    elif lack := memory.shortage(_MODELS_NEEDED * arrays.size_bytes(model)):
+        return flower_internals.declined_reply(message, f"training this model {lack}")
+    if not model or changes.checksum(model) != header.checksum:
         return flower_internals.declined_reply(message, NEEDS_WHOLE_MODEL)
-    context.state[_MODEL] = to_record(model)
+    record = to_record(model)
+    if header.trains:
+        context.state[_MODEL] = record
+        if not header.known or upload.codec == NONE:
+            context.state.pop(_RESIDUAL, None)
 
+    given = to_bfloat16(record, header.bfloat16)
     message.content = message.content.copy()
     del message.content[HEADER]
-    message.content[key] = context.state.array_records[_MODEL].copy()
+    message.content[header.key] = copy_of(given)
     reply = call_next(message, context)
-    if reply.has_content() and len(reply.content.array_records) == 1:
+    if header.trains and reply.has_content():
         with suppress(ValueError):  # What is no model goes as it is; the server names the fault.
-            _encode_reply(codec, reply, model, context)
+            _encode_reply(upload, reply, header.key, from_record(given), context)
     return reply
 
 
-def _catch_up(codec: Codec, steps: Arrays, context: Context) -> Arrays:
+def _catch_up(download: Compression, steps: Arrays, context: Context, replace: bool) -> Arrays:
     """The held model with `steps` applied; empty where there is none that they fit."""
     if _MODEL not in context.state:
         return {}
     model = from_record(context.state.array_records[_MODEL])
-    for step in sorted(steps, key=int):
-        if steps[step].size != changes.packed_size(codec, model):
-            return {}
-        model = arrays.apply_change(model, changes.unpack(codec, steps[step], model))
+    if replace:
+        del context.state[_MODEL]
+    try:
+        for step in sorted(steps, key=int):
+            changes.unpack_into(model, download, steps[step])
+    except ValueError:
+        return {}
     return model
 
 
-def _encode_reply(codec: Codec, reply: Message, base: Arrays, context: Context) -> None:
-    ((key, record),) = reply.content.array_records.items()
-    trained = from_record(record)
-    change = arrays.change_from(base, arrays.conform(trained, base))
-    if _RESIDUAL in context.state:
-        residual = from_record(context.state.array_records[_RESIDUAL])
-        change |= {name: change[name] + error for name, error in residual.items()}
-    data = changes.pack(codec, change)
-    sent = changes.unpack(codec, data, base)
-    residual = {name: change[name] - sent[name] for name in arrays.weights(base)}
-    if math.isfinite(arrays.norm(residual.values())):
-        context.state[_RESIDUAL] = to_record(residual)
-    reply.content[key] = to_record({CHANGE: data})
-    reply.content[HEADER] = ConfigRecord()
+def _encode_reply(
+    upload: Compression, reply: Message, sent_key: str, base: Arrays, context: Context
+) -> None:
+    content = reply.content = reply.content.copy()
+    key = model_key(content, sent_key)
+    if upload.codec == NONE:
+        content[HEADER] = ConfigRecord()
+        return
+    trained = arrays.conform(from_record(content.array_records[key]), base)
+    owed = context.state.array_records.setdefault(_RESIDUAL, ArrayRecord())
+    content[key] = to_record({CHANGE: changes.pack(upload, base, trained, owed)})
+    content[HEADER] = ConfigRecord({"key": key})

@@ -2,19 +2,24 @@
 
 A *change* has the same names as its model. It holds each weight as a difference and each buffer
 as its new value, so that no optimiser or quantiser ever touches a count or a running variance.
+Where a weight is not finite, as in an attention mask, the difference is taken from zero.
 Nothing here alters its arguments.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import product
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-MAX_MODEL_BYTES = 2**30
 VARIANCES = ("running_var", "moving_variance")
 _STATISTICS = (*VARIANCES, "running_mean", "moving_mean")
+#: Changes of arrays up to this size are float64, so that a statistic can shrink by any factor.
+_SMALL = 4096
+_MOST_COMPARED = 16  # arrays of one size that begin and end alike, in the search for ties
 
 
 def is_buffer(name: str, array: np.ndarray) -> bool:
@@ -41,10 +46,53 @@ def size_bytes(model: Arrays) -> int:
     return sum(array.nbytes for array in model.values())
 
 
+def square(array: np.ndarray) -> float:
+    """The sum of squares. It is not finite if any value is not, or if it overflows."""
+    wide = np.asarray(array, np.result_type(array, np.float32))
+    return float(np.vdot(wide, wide))
+
+
+def finite_part(array: np.ndarray) -> np.ndarray:
+    """`array` with zeros in place of NaN and infinite values."""
+    if math.isfinite(square(array)):
+        return array
+    return np.nan_to_num(array, posinf=0, neginf=0)
+
+
 def norm(arrays: Iterable[np.ndarray]) -> float:
-    """The L2 norm over all arrays. It is not finite if any value is not."""
-    wide = (np.asarray(array, np.result_type(array, np.float32)) for array in arrays)
-    return math.sqrt(sum(float(np.vdot(array, array)) for array in wide))
+    """The L2 norm of the finite values of all arrays."""
+    total = 0.0
+    for array in arrays:
+        quick = square(array)
+        total += quick if math.isfinite(quick) else square(finite_part(array).astype(np.float64))
+    return math.sqrt(total)
+
+
+def sign(array: np.ndarray) -> int:
+    """1 if no value is negative, or else -1 if none is positive, or else 0."""
+    return 1 if array.min(initial=0) == 0 else -1 if array.max(initial=0) == 0 else 0
+
+
+def is_symmetric(array: np.ndarray) -> bool:
+    """Whether this is a matrix that equals its transpose, as a covariance does."""
+    is_square = array.ndim == 2 and array.shape[0] == array.shape[1] > 1
+    return is_square and np.array_equal(array[0], array[:, 0]) and np.array_equal(array, array.T)
+
+
+def ties(model: Arrays) -> dict[str, tuple[str, bool]]:
+    """For each array that repeats an earlier one: that one's name, and whether it is transposed."""
+    found, alike = {}, defaultdict[Hashable, list[str]](list)
+    for name, array in model.items():
+        if array.size < 2:
+            continue
+        earlier = alike[array.dtype, array.size, array.flat[0], array.flat[-1]]
+        for other, transposed in product(earlier[:_MOST_COMPARED], (False, True)):
+            if np.array_equal(array, model[other].T if transposed else model[other]):
+                found[name] = other, transposed
+                break
+        else:
+            earlier.append(name)
+    return found
 
 
 def cast_like(model: Arrays, template: Arrays) -> Arrays:
@@ -60,33 +108,37 @@ def cast_like(model: Arrays, template: Arrays) -> Arrays:
     }
 
 
+def difference(name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The entry of a change that takes one array from `old` to `new`."""
+    if is_buffer(name, old):
+        return new
+    wide = np.result_type(old, np.float64 if old.size <= _SMALL else np.float32)
+    return np.asarray(np.subtract(new, finite_part(old), dtype=wide))
+
+
 def change_from(base: Arrays, model: Arrays) -> Arrays:
     """The change that takes `base` to `model`."""
-    return {
-        name: model[name] if is_buffer(name, array) else np.asarray(model[name] - array)
-        for name, array in base.items()
-    }
+    return {name: difference(name, array, model[name]) for name, array in base.items()}
 
 
 def apply_change(base: Arrays, change: Arrays) -> Arrays:
-    moved = {name: array + change[name] for name, array in weights(base).items()}
+    moved = {name: finite_part(array) + change[name] for name, array in weights(base).items()}
     return cast_like(change | moved, base)
 
 
 def average(models: Sequence[Arrays], shares: Sequence[float]) -> Arrays:
     """The mean of `models`, each counted in proportion to its share."""
     total = sum(shares)
-    mean = {name: array * (shares[0] / total) for name, array in models[0].items()}
-    for model, share in zip(models[1:], shares[1:], strict=True):
-        for name in mean:
-            mean[name] += model[name] * (share / total)
-    return cast_like(mean, models[0])
+    counted = [(model, share / total) for model, share in zip(models, shares, strict=True) if share]
+    mean = {name: sum(model[name] * share for model, share in counted) for name in models[0]}
+    return cast_like({name: np.asarray(array) for name, array in mean.items()}, models[0])
 
 
 def misfit(model: Arrays, template: Arrays) -> str | None:
     """Say how `model` differs from `template` in names or shapes, if it does."""
     if odd := model.keys() ^ template.keys():
-        return f"array {min(odd)[:80]!r} is in only one of the update and the model"
+        name = min(odd)
+        return f"array {name[:80]!r} is {'missing' if name in template else 'not in the model'}"
     for name, like in template.items():
         if model[name].shape != like.shape:
             return f"array {name!r} has shape {model[name].shape}, not {like.shape}"
@@ -94,7 +146,11 @@ def misfit(model: Arrays, template: Arrays) -> str | None:
 
 
 def conform(model: Arrays, template: Arrays) -> Arrays:
-    """`cast_like` for a model from outside. Raises ValueError if it does not fit."""
+    """`cast_like` for arrays from outside, which may be only some of the template's.
+
+    Raises ValueError if they do not fit.
+    """
+    template = {name: like for name, like in template.items() if name in model}
     if fault := misfit(model, template):
         raise ValueError(fault)
     for name, like in template.items():

@@ -7,11 +7,12 @@ A bfloat16 `Array` is the one that Flower makes of an `ml_dtypes` array: its `dt
 import io
 import sys
 from collections.abc import Collection, Mapping
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, RecordDict
 from ml_dtypes import bfloat16
 
 from flcommon.arrays import Arrays
@@ -26,7 +27,13 @@ def to_record(model: Arrays) -> ArrayRecord:
 
 def from_record(record: ArrayRecord) -> Arrays:
     """`from_array` of each of a record's arrays."""
-    return {name: from_array(array) for name, array in record.items()}
+    model = {}
+    for name, array in record.items():
+        try:
+            model[name] = from_array(array)
+        except ValueError as error:
+            raise ValueError(f"array {name[:80]!r}: {error}") from error
+    return model
 
 
 def to_array(values: np.ndarray) -> Array:
@@ -37,14 +44,14 @@ def to_array(values: np.ndarray) -> Array:
     return Array(str(values.dtype), values.shape, _STYPE, data)
 
 
-def from_array(array: Array) -> np.ndarray:
+def from_array(array: Array, widen: bool = True) -> np.ndarray:
     """A read-only view, or a float32 copy of bfloat16. Raises ValueError if not plain numbers.
 
     `Array.numpy` would copy each array, parse its header anew, and allocate whatever size a
     peer's header claims.
     """
     values = _view(array)
-    return values.astype(np.float32) if values.dtype == bfloat16 else values
+    return values.astype(np.float32) if widen and values.dtype == bfloat16 else values
 
 
 def bfloat16_names(record: ArrayRecord) -> list[str]:
@@ -84,6 +91,21 @@ def to_torch(record: ArrayRecord) -> dict[str, Any]:
         else:
             state_dict[name] = torch.from_numpy(values)
     return state_dict
+
+
+def copy_of(model: ArrayRecord) -> ArrayRecord:
+    """A record that shares the bytes of `model`, and that can be changed without changing it."""
+    return ArrayRecord({name: copy(array) for name, array in model.items()})
+
+
+def model_key(reply: RecordDict, sent_key: str | None) -> str:
+    """The record of a reply that holds its model: the only one, or the one named as in the task."""
+    keys = list(reply.array_records)
+    if len(keys) == 1:
+        return keys[0]
+    if sent_key is None or sent_key not in keys:
+        raise ValueError("it must hold one ArrayRecord, or one under the name of the task's model")
+    return sent_key
 
 
 def array_bytes(*records: ArrayRecord) -> int:

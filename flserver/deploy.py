@@ -5,19 +5,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from flserver.aggregation.strategy import Roster
+from flserver.aggregation.strategy import layers_of
 from flserver.config import TrainingConfig
 from flserver.grids.base import TimedGrid
 from flserver.grids.superlink import SuperLinkGrid
-from flserver.results.layout import has_results
-from flserver.round_loop import DEADLINE_FACTOR, LEAST_DEADLINE_S
-from flserver.training import TrainingResult, train
+from flserver.planning.controller_link import ControllerLink
+from flserver.results.layout import locked
+from flserver.results.store import RunStore
+from flserver.training import App, Training
 from hybridflow_utils.config_files import validate
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
@@ -25,8 +26,8 @@ from sdn_protocol.client import ZmqController
 
 log = logging.getLogger(__name__)
 
-#: How long the last evaluation waits for as many clients as the strategy wants.
-EVALUATORS_WAIT_S = 10.0
+#: How long the first round waits for nodes that are online and have not answered.
+GREETING_WAIT_S = 60.0
 
 
 def start(
@@ -38,6 +39,8 @@ def start(
     train_config: ConfigRecord | None = None,
     evaluate_config: ConfigRecord | None = None,
     evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    evaluate_every: int = 1,
+    on_round: Callable[[int, ArrayRecord, MetricRecord], None] | None = None,
     method: str = "tuned",
     controller: str | None = None,
     server_address: str = "",
@@ -54,8 +57,15 @@ def start(
     one, `server_address` is the IPv4 address at which the clients reach this server, and beyond
     loopback it takes `keys` or `insecure`. `out` is the run's folder, from which `resume` goes
     on. Other keywords are those of `TrainingConfig`. An empty string stands for None, since
-    Flower's run config has no None. Clients evaluate the final model only.
+    Flower's run config has no None.
+
+    Sites evaluate every `evaluate_every` rounds and in the last; 0 is never. `on_round` is called
+    with each round's number, model and metrics.
     """
+    if strategy is not None:
+        layers_of(strategy)
+    if not (isinstance(evaluate_every, int) and evaluate_every >= 0):
+        raise InputError(f"evaluate_every must be 0 or a count of rounds, not {evaluate_every!r}")
     config = _training_config(strategy, num_rounds, training)
     if controller:
         _check_address(server_address)
@@ -71,59 +81,45 @@ def start(
             result.evaluate_metrics_serverapp[server_round] = metrics
         return metrics
 
+    app = App(
+        initial_arrays,
+        strategy,
+        train_config,
+        ConfigRecord() if evaluate_config is None else evaluate_config,
+        evaluate if evaluate_fn else None,
+        evaluate_every,
+        on_round and (lambda row, arrays, metrics: on_round(row.round, arrays, metrics)),
+    )
     with ExitStack() as stack:
-        remote = None
+        remote = store = None
         if controller:
             remote = ZmqController(controller, keys=_path(keys), insecure=insecure)
             stack.enter_context(closing(remote))
+        if folder:
+            stack.enter_context(locked(folder))
+            store = RunStore(folder, resume)
+        is_new = not (store and store.saved)
         backend = "stream" if isinstance(grid, TimedGrid) else "superlink"
         if not isinstance(grid, TimedGrid):
-            grid = stack.enter_context(SuperLinkGrid(grid, server_address))
-        if not (resume and folder and has_results(folder)):
+            grid = _greeted(stack.enter_context(SuperLinkGrid(grid, server_address)), grid, config)
+        link = ControllerLink(remote, server_address, grid.now)
+        run = Training(grid, app, method, config, link, store)
+        if is_new:
             evaluate(0, initial_arrays)
-        outcome = train(
-            grid,
-            initial_arrays,
-            method=method,
-            config=config,
-            evaluate=evaluate if evaluate_fn else None,
-            strategy=strategy,
-            train_config=train_config,
-            controller=remote,
-            server_address=server_address,
-            out=folder,
-            resume=resume,
-            facts=lambda: {"backend": backend},
-        )
-        result.arrays, result.train_metrics_clientapp = outcome.arrays, outcome.train_metrics
-        if strategy:
-            result.evaluate_metrics_clientapp = _evaluate_on_clients(
-                strategy, grid, outcome, evaluate_config or ConfigRecord(), config
-            )
+        trained = run.run(lambda: {"backend": backend})
+    if link.rounds_unrouted:
+        log.warning("the controller routed nobody in %d of the rounds", link.rounds_unrouted)
+    result.arrays, result.train_metrics_clientapp = trained.arrays, trained.train_metrics
+    result.evaluate_metrics_clientapp = trained.evaluate_metrics
     return result
 
 
-def _evaluate_on_clients(
-    strategy: Strategy,
-    grid: Grid,
-    outcome: TrainingResult,
-    evaluate_config: ConfigRecord,
-    config: TrainingConfig,
-) -> dict[int, MetricRecord]:
-    """The strategy's federated evaluation of the final model, from those who answer in time."""
-    number = outcome.rounds[-1].round
-    longest_s = max(row.duration_s for row in outcome.rounds)
-    timeout_s = config.deadline_s or max(LEAST_DEADLINE_S, DEADLINE_FACTOR * longest_s)
-    roster = cast(Grid, Roster(grid, min(config.client_wait_s, EVALUATORS_WAIT_S)))
-    try:
-        tasks = strategy.configure_evaluate(number, outcome.arrays, evaluate_config.copy(), roster)
-        metrics = strategy.aggregate_evaluate(
-            number, grid.send_and_receive(tasks, timeout=timeout_s)
-        )
-    except Exception as error:  # Nothing that goes wrong here is worth the trained model.
-        log.warning("the clients did not evaluate the final model: %r", error)
-        return {}
-    return {} if metrics is None else {number: metrics}
+def _greeted(grid: SuperLinkGrid, flowers: Grid, config: TrainingConfig) -> TimedGrid:
+    """Wait for the nodes that are online to answer their greeting: Flower would start with all."""
+    until_s = grid.now() + min(config.client_wait_s, GREETING_WAIT_S)
+    while grid.now() < until_s and set(flowers.get_node_ids()) - grid.sites().keys():
+        grid.wait(1.0)
+    return grid
 
 
 def _training_config(

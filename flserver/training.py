@@ -1,30 +1,54 @@
-"""Training on a grid: the library's entry point."""
+"""Puts a run together from a user's app, a method and a grid."""
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
-from flcommon.arrays import MAX_MODEL_BYTES, misfit, size_bytes
-from flcommon.records import from_record, to_record
+from flcommon import memory
+from flcommon.arrays import Arrays, misfit, size_bytes
+from flcommon.records import bfloat16_names, from_record, to_bfloat16, to_record
 from flserver import methods
-from flserver.aggregation.strategy import Stage1, build_strategy
+from flserver.aggregation.privacy import stage1_for
+from flserver.aggregation.strategy import build_strategy
 from flserver.config import TrainingConfig
-from flserver.dispatch.channel import Channel, CodedChannel
+from flserver.dispatch.channel import Channel
 from flserver.errors import RunError
 from flserver.grids.base import TimedGrid
+from flserver.planning.compression import CodecChoice
+from flserver.planning.controller_link import ControllerLink
 from flserver.results import prometheus
-from flserver.results.layout import locked
-from flserver.results.recorder import Evaluate, Recorder
+from flserver.results.recorder import Recorder
 from flserver.results.rows import RoundRow
-from flserver.results.store import RunFolder
+from flserver.results.site_evaluation import SiteEvaluation
+from flserver.results.store import RunStore
+from flserver.results.summary import Summary
 from flserver.round_loop import RoundLoop
 from hybridflow_utils.errors import InputError
-from sdn_protocol.client import Controller
+
+#: Copies of the model that any run needs beside the first.
+MODELS_NEEDED = 5
+
+
+@dataclass(frozen=True)
+class App:
+    """The server's side of what is trained. The first five are as in `strategy.start`."""
+
+    initial_arrays: ArrayRecord
+    #: None takes that of the config, or else the method's.
+    strategy: Strategy | None = None
+    train_config: ConfigRecord | None = None
+    evaluate_config: ConfigRecord = field(default_factory=ConfigRecord)
+    #: On a real network it runs beside the next round, and so does `on_round`.
+    evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None
+    #: Sites evaluate every so many rounds; 0 is never.
+    evaluate_every: int = 0
+    on_round: Callable[[RoundRow, ArrayRecord, MetricRecord], None] | None = None
+    #: Of the data, where the server knows it. A resume must find the same.
+    data_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,88 +56,124 @@ class TrainingResult:
     """The final model, what summary.json holds, and the rows of rounds.csv."""
 
     arrays: ArrayRecord
-    summary: dict[str, Any]
+    summary: Summary
     rounds: list[RoundRow]
-    #: The strategy's aggregate of the clients' metrics, for each round that this call ran.
+    #: The strategy's aggregates of the clients' metrics, for each round that this call ran.
     train_metrics: dict[int, MetricRecord]
+    evaluate_metrics: dict[int, MetricRecord]
 
 
-def train(
-    grid: TimedGrid,
-    arrays: ArrayRecord,
-    *,
-    method: str = "tuned",
-    config: TrainingConfig | None = None,
-    evaluate: Evaluate | None = None,
-    strategy: Strategy | None = None,
-    train_config: ConfigRecord | None = None,
-    controller: Controller | None = None,
-    server_address: str = "",
-    out: Path | None = None,
-    resume: bool = False,
-    lock: bool = True,
-    seed: int = 0,
-    facts: Callable[[], dict[str, Any]] = dict,
-    on_begin: Callable[[], None] = lambda: None,
-    on_round: Callable[[RoundRow], None] | None = None,
-) -> TrainingResult:
-    """Train `arrays` with the clients of `grid`.
+class Training:
+    """One run. Making it refuses any bad input, and leaves the store's files as they are.
 
-    `evaluate` gives "accuracy" and "loss" for a round's model; on a real network it runs beside
-    the next round. `strategy` replaces the one of the config or method. With no `controller`,
-    clients are split on their past times. `out` is the run folder, and `facts` adds to its summary.
-    A caller that has locked `out` passes `lock=False`. `on_begin` is called once no input can be
-    refused any more; until then the folder's files are untouched.
+    With no `controller`, clients are split on their past times. A `seed` makes samples repeat.
     """
-    config = config or TrainingConfig()
-    kind, options = methods.spec(method), methods.check(method, config)
-    if strategy and not kind.takes_strategy:
-        raise InputError(f"method '{method}' has its own rule and takes no strategy")
-    if config.target_accuracy and not evaluate:
-        raise InputError("training.target_accuracy needs an evaluation function")
-    if controller and not server_address:
-        raise InputError("the controller needs the server's address")
-    stage1 = Stage1(
-        strategy or build_strategy(config.strategy or kind.strategy),
-        chosen_by_user=bool(strategy or config.strategy),
-    )
-    privacy = stage1.privacy
-    codec = privacy.codec(config.codec, kind.codec) if privacy else config.codec or kind.codec
-    model = from_record(arrays)
-    if not 0 < size_bytes(model) <= MAX_MODEL_BYTES:
-        raise InputError(f"the model has {size_bytes(model):,} bytes; 1 to {MAX_MODEL_BYTES:,} fit")
-    with locked(out) if out and lock else nullcontext():
-        folder = RunFolder(out, resume) if out else None
-        if saved := folder and folder.saved:
-            if saved["kind"] != kind.__name__ or misfit(saved["model"], model):
-                raise InputError(f"the run in {out} has another method or model")
-            model = saved["model"]
 
-        channel = Channel() if codec == "none" else CodedChannel(codec, grid.charge_codec)
-        recorder = Recorder(model, config, evaluate, folder, on_round, inline=grid.virtual)
-        loop = RoundLoop(
-            grid,
-            kind(model, options, stage1),
-            channel,
-            recorder,
-            config,
-            train_config or ConfigRecord(),
-            controller,
-            server_address,
-            seed,
+    def __init__(
+        self,
+        grid: TimedGrid,
+        app: App,
+        method: str,
+        config: TrainingConfig,
+        controller: ControllerLink | None = None,
+        store: RunStore | None = None,
+        seed: int | None = None,
+    ) -> None:
+        kind, options = methods.spec(method), methods.check(method, config)
+        if app.strategy and not kind.takes_strategy:
+            raise InputError(f"method '{method}' has its own rule and takes no strategy")
+        if config.target_accuracy and not (app.evaluate_fn or app.evaluate_every or config.monitor):
+            raise InputError("training.target_accuracy needs an evaluation function")
+        self._grid, self._app, self._config = grid, app, config
+        self._facts = {"method": method, "backend": None, "seed": seed or 0}
+        self._bfloat16 = bfloat16_names(app.initial_arrays)
+        self._controller = controller or ControllerLink(None, "", grid.now)
+        stage1 = self._stage1 = stage1_for(
+            app.strategy or build_strategy(config.strategy or kind.strategy),
+            bool(app.strategy or config.strategy),
+            app.train_config,
         )
+        channel = Channel(grid.charge_codec, self._bfloat16)
+        upload = stage1.codec(config.upload_codec or config.codec, kind.codec)
+        download = config.download_codec or stage1.codec(config.codec, kind.codec)
+        self._codec = CodecChoice(channel, download, upload)
+        self._evaluation = SiteEvaluation(
+            grid, stage1, channel, app.evaluate_config, app.evaluate_every
+        )
+        evaluate, on_round = app.evaluate_fn, app.on_round
+        self._recorder = Recorder(
+            config,
+            stage1.examples_key,
+            evaluate and (lambda number, model: evaluate(number, self._record(model))),
+            on_round and (lambda row, model, metrics: on_round(row, self._record(model), metrics)),
+            store,
+            inline=grid.virtual,
+        )
+        identity = {"kind": kind.__name__, "data": app.data_digest}
+        model, saved = _first_model(app.initial_arrays), None
+        if store and store.saved:
+            saved, store.saved = store.saved, None
+            _require_same_run(saved, identity, model, store)
+            model = {name: saved["model"][name] for name in model}
+        parts = channel, self._codec, self._controller, self._evaluation, self._recorder
+        self._loop = RoundLoop(grid, kind(model, options, stage1), config, *parts, seed)
+        self._loop.identity = identity
         if saved:
-            loop.restore(saved)
+            self._loop.restore(saved)
+
+    def _record(self, model: Arrays) -> ArrayRecord:
+        return to_bfloat16(to_record(model), self._bfloat16)
+
+    def run(self, facts: Callable[[], dict[str, Any]] = dict) -> TrainingResult:
+        """Train. What `facts` gives at the end is added to the summary."""
+        recorder, loop = self._recorder, self._loop
         try:
-            with prometheus.served(config.metrics_port), closing(recorder):
+            with prometheus.served(self._config.metrics_port), closing(recorder):
                 recorder.begin()
-                on_begin()
                 loop.run()
-                about = {"method": method, "backend": None, "seed": seed, "codec": codec}
-                counts = {"clients": loop.clients_seen, "stray_replies": grid.refused}
-                summary = recorder.finish(about | counts | facts())
+                figures = {
+                    "codec": self._codec.used,
+                    "clients": len(loop.clients.counts),
+                    "stray_replies": self._grid.refused,
+                    "steps_undone": loop.steps_undone,
+                    "controller_faults": self._controller.faults,
+                    "rounds_unrouted": self._controller.rounds_unrouted,
+                }
+                all_facts = self._facts | figures | facts()
+                summary = recorder.finish(self._evaluation.bytes_sent, **all_facts)
         except OSError as error:
             message = f"{error}. The finished rounds are kept, and the run can resume"
             raise RunError(message) from error
-    reported = {n: record for n, record in stage1.metrics.items() if n <= summary["rounds"]}
-    return TrainingResult(to_record(recorder.model), summary, recorder.rounds, reported)
+        train, evaluate = (
+            {number: record for number, record in metrics.items() if number <= summary.rounds}
+            for metrics in (self._stage1.metrics, self._evaluation.aggregates)
+        )
+        return TrainingResult(
+            self._record(recorder.model), summary, recorder.rounds, train, evaluate
+        )
+
+
+def _first_model(record: ArrayRecord) -> Arrays:
+    if not isinstance(record, ArrayRecord):
+        raise InputError(f"initial_arrays must be an ArrayRecord, not {type(record).__name__}")
+    try:
+        model = from_record(record)
+    except ValueError as error:
+        raise InputError(f"initial_arrays: {error}") from error
+    if not size_bytes(model):
+        raise InputError("initial_arrays is empty; it must hold the model that the sites train")
+    if lack := memory.shortage(MODELS_NEEDED * size_bytes(model)):
+        raise InputError(f"training this model {lack}")
+    return model
+
+
+def _require_same_run(
+    saved: dict[str, Any], identity: dict[str, Any], model: Arrays, store: RunStore
+) -> None:
+    if saved["kind"] != identity["kind"] or misfit(saved["model"], model):
+        raise InputError(f"the run in {store.path} has another method or model")
+    if saved.get("data") not in (None, identity["data"]):
+        raise InputError(
+            f"the data has changed since the run in {store.path} began, so that run cannot go on; "
+            "restore the data, or choose another folder"
+        )

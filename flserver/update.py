@@ -19,6 +19,8 @@ class Forecast:
     c2s_s: float | None = None
     #: Time before the task can start: what is left of one in flight, or a staggered start.
     wait_s: float = 0.0
+    #: What a round takes beside the three phases: polls, a process's start, the server's work.
+    overhead_s: float = 0.0
 
     @property
     def task_s(self) -> float:
@@ -47,11 +49,21 @@ class Update:
     awaited: bool = True
     took_s: float = 0.0
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    #: The client's reply, without the record that held its model.
     reply: "Message | None" = None
+    #: The name of that record, and the arrays in it. Those that it lacked count as unchanged.
+    key: str = "arrays"
+    sent: tuple[str, ...] = ()
 
     @property
     def late(self) -> bool:
         return self.staleness > 0 or not self.awaited
+
+    @property
+    def steps(self) -> int | None:
+        """The count of local steps that the client reports, if it is a possible one."""
+        steps = self.metrics.get("steps")
+        return round(steps) if isinstance(steps, int | float) and 1 <= steps <= 1e12 else None
 
     def model(self) -> Arrays:
         """The client's trained model."""

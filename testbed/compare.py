@@ -11,7 +11,7 @@ import click
 import pandas as pd
 
 from flserver.errors import RunError
-from flserver.results.layout import REPORT, ROUNDS, has_results, locked
+from flserver.results.layout import REPORT, ROUNDS, has_results, is_finished, locked
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import user_path
 from testbed import entry, executors, folder, outline, report, terminal
@@ -66,7 +66,7 @@ def compare(
         with executors.on_ray(ray) if ray else executors.on_this_machine(count, quiet) as execute:
             comparison = _Comparison(out.resolve(), execute)
             comparison.run(groups)
-        table = _conclude(out) if any(map(folder.is_finished, out.iterdir())) else None
+        table = _conclude(out) if any(map(is_finished, out.iterdir())) else None
     if comparison.failures or table is None:
         raise RunError("; ".join(comparison.failures.values()))
     return table
@@ -100,7 +100,7 @@ class _Comparison:
 
     def _finished(self, run: PlannedRun) -> Run | None:
         place = self.out / run.name
-        return read_run(place) if folder.is_finished(place) else None
+        return read_run(place) if is_finished(place) else None
 
     def _with_target(self, group: Group) -> Group:
         if not group[0].entry.target_share:

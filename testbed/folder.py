@@ -1,13 +1,10 @@
-"""An experiment's folder: which config may write to it, and what it holds."""
+"""An experiment's config in its run's folder, and which configs may go on from it."""
 
 import itertools
-import json
 from pathlib import Path
-from typing import Any
 
+from flserver.results import layout
 from flserver.results.layout import (
-    SUMMARY,
-    TABLES,
     has_results,
     locked,
     refuse_foreign,
@@ -25,7 +22,11 @@ CONFIG, SERVER_LOG = "config.yaml", "logs/server.log"
 FREE_ON_RESUME = (
     "training.rounds",
     "training.target_accuracy",
+    "training.monitor",
+    "training.monitor_goal",
+    "training.patience",
     "training.max_time_s",
+    "training.max_examples_ratio",
     "training.deadline_s",
     "training.min_clients",
     "training.client_wait_s",
@@ -39,16 +40,6 @@ FREE_ON_RESUME = (
     "import_from",
     "derived",
 )
-
-
-def is_finished(out: Path) -> bool:
-    """Whether the run in `out` came to its end."""
-    return (out / SUMMARY).is_file()
-
-
-def read_summary(out: Path) -> dict[str, Any]:
-    """The summary of the finished run in `out`."""
-    return json.loads((out / SUMMARY).read_bytes())
 
 
 def save_config(config: Experiment, out: Path) -> None:
@@ -66,15 +57,12 @@ def home_of(config_file: Path) -> Path | None:
 def admit(config: Experiment, out: Path, resume: bool) -> list[Key]:
     """Refuse a folder that `config` may not write to. Return the keys that a resume changes."""
     saved = out / CONFIG
-    if not has_results(out):
-        refuse_foreign(saved, HEADER, outline.NAME, *TABLES, SERVER_LOG)
+    if not layout.admit(out, resume, HEADER, CONFIG, outline.NAME, SERVER_LOG):
         refuse_foreign(out / outline.NAME, outline.MARK)
         return []
-    if not resume:
-        raise InputError(f"{out} already holds results; add --resume to go on, or change --out")
     if not saved.is_file():
         raise InputError(f"{out} holds results but no config.yaml, so it cannot be resumed")
-    before = validate(Experiment, read_config(saved), str(saved))
+    before = outline.as_begun(validate(Experiment, read_config(saved), str(saved)), out)
     changes = list(differences(before.tree(), config.tree()))
     for key, old, new in changes:
         if not {key[0], ".".join(key[:2])}.intersection(FREE_ON_RESUME):

@@ -3,9 +3,9 @@
 import importlib
 import json
 from pathlib import Path
-from typing import Any
 
-from flserver.results.layout import REPORT, has_results, locked
+from flserver.results.layout import REPORT, has_results, is_finished, locked
+from flserver.results.summary import Summary, read_summary
 from hybridflow_utils.files import write_atomic
 from mininet_topos.topology import build
 from testbed import folder, outline
@@ -13,10 +13,13 @@ from testbed.config import Experiment
 from testbed.outline import describe
 
 BACKENDS = {"mininet": "testbed.emulation", "sim": "testbed.simulation"}
-STOPPING_RULES = {("training", name) for name in ("rounds", "target_accuracy", "max_time_s")}
+STOPPING_RULES = {
+    ("training", name)
+    for name in ("rounds", "target_accuracy", "max_time_s", "monitor", "patience")
+}
 
 
-def run(config: Experiment, out: Path, resume: bool = False, quiet: bool = False) -> dict[str, Any]:
+def run(config: Experiment, out: Path, resume: bool = False, quiet: bool = False) -> Summary:
     """Train into the folder `out`, write its report, and return its summary.
 
     With `resume`, an unfinished run goes on from its last round. A finished one is left as it is,
@@ -24,15 +27,16 @@ def run(config: Experiment, out: Path, resume: bool = False, quiet: bool = False
     """
     out = out.resolve()
     with locked(out):
+        config = outline.as_begun(config, out) if resume else config
         changed = folder.admit(config, out, resume)
-        trains = not folder.is_finished(out) or STOPPING_RULES.intersection(changed)
+        trains = not is_finished(out) or STOPPING_RULES.intersection(changed)
         if trains:
             _train(config, out, has_results(out), quiet)
         if trains or not (out / REPORT).exists():
             from testbed.report import write_report
 
             write_report(out)
-        return folder.read_summary(out)
+        return read_summary(out)
 
 
 def _train(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:

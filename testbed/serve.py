@@ -8,7 +8,10 @@ from typing import Any
 
 from flclient.workloads.workload import Workload
 from flserver.grids.base import TimedGrid
-from flserver.training import train
+from flserver.planning.controller_link import ControllerLink
+from flserver.results.store import RunStore
+from flserver.results.summary import Summary
+from flserver.training import App, Training
 from sdn_protocol.client import Controller
 from testbed import folder
 from testbed.config import Experiment
@@ -27,34 +30,23 @@ def serve(
     resume: bool,
     facts: Callable[[], dict[str, Any]],
     quiet: bool,
-) -> dict[str, Any]:
+) -> Summary:
     """Run the rounds on `grid` and return the summary, which `facts` adds to.
 
     `testbed.run` holds the lock on `out`, from another process on Mininet.
     """
-
-    def on_begin() -> None:
-        if resume:
-            folder.save_config(config, out)
-
-    with _logging_to(out / folder.SERVER_LOG), round_progress(config, quiet) as on_round:
-        outcome = train(
-            grid,
+    with _logging_to(out / folder.SERVER_LOG), round_progress(config, quiet) as show:
+        app = App(
             workload.initial_arrays(),
-            method=config.method,
-            config=config.training,
-            evaluate=workload.evaluate,
-            controller=controller,
-            server_address=server_address,
-            out=out,
-            resume=resume,
-            lock=False,
-            seed=config.seed,
-            facts=facts,
-            on_begin=on_begin,
-            on_round=on_round,
+            evaluate_fn=workload.evaluate,
+            on_round=lambda row, *_: show(row),
+            data_digest=workload.data_digest,
         )
-    return outcome.summary
+        link, store = ControllerLink(controller, server_address, grid.now), RunStore(out, resume)
+        training = Training(grid, app, config.method, config.training, link, store, config.seed)
+        if resume:  # Only now can nothing be refused any more.
+            folder.save_config(config, out)
+        return training.run(facts).summary
 
 
 @contextmanager

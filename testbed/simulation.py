@@ -2,11 +2,11 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from flclient.workloads.workload import Workload
 from flserver.grids.base import Site
 from flserver.results.checkpoint import elapsed_s
+from flserver.results.summary import Summary
 from mininet_topos.links import announcement, provenance
 from mininet_topos.topology import build
 from netsim.grid import VirtualGrid
@@ -23,7 +23,7 @@ def run(
     resume: bool = False,
     quiet: bool = False,
     workload: Workload | None = None,
-) -> dict[str, Any]:
+) -> Summary:
     """Train into the folder `out` and return the summary.
 
     A `workload` for the same number of clients replaces the one that the config describes.

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
+from flserver.results.summary import Summary
 from testbed.config import Experiment
 
 if TYPE_CHECKING:
@@ -48,18 +49,19 @@ def round_progress(config: Experiment, quiet: bool) -> Iterator[Callable[["Round
         yield show
 
 
-def outcome(config: Experiment, summary: dict[str, Any]) -> str:
+def outcome(config: Experiment, summary: Summary) -> str:
     """How a run ended, in one sentence."""
-    target, reached_s = config.training.target_accuracy, summary["time_to_target_s"]
-    seconds = "simulated seconds" if summary["backend"] == "sim" else "s"
-    ending = f"{summary['rounds']} rounds, final accuracy {percent(summary['final_accuracy'])}"
+    target, reached_s = config.training.target_accuracy, summary.time_to_target_s
+    seconds = "simulated seconds" if summary.backend == "sim" else "s"
+    ending = f"{summary.rounds} rounds, final accuracy {percent(summary.final_accuracy)}"
     if target is None:
         return f"Finished: {ending}."
+    goal = f"{summary.monitor} {target:g}" if config.training.monitor else percent(target)
     if reached_s is None and (window := config.training.target_window) > 1:
-        return f"The mean over {window} rounds did not reach {percent(target)}: {ending}."
+        return f"The mean over {window} rounds did not reach {goal}: {ending}."
     if reached_s is None:
-        return f"Did not reach {percent(target)}: {ending}."
-    return f"Reached {percent(target)} after {reached_s:.1f} {seconds}: {ending}."
+        return f"Did not reach {goal}: {ending}."
+    return f"Reached {goal} after {reached_s:.1f} {seconds}: {ending}."
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -50,6 +50,8 @@ class BlockQuantiser:
         return data
 
     def decode(self, data: np.ndarray, count: int) -> np.ndarray:
+        if len(data) != self.size(count):
+            raise ValueError(f"{count} values take {self.size(count)} bytes, not {len(data)}")
         scales, codes = self._parts(data)
         values = np.empty((len(scales), BLOCK), np.float32)
         for start in range(0, len(scales), _CHUNK):

@@ -1,14 +1,38 @@
-"""The names by which the two ends of the codec talk."""
+"""The record by which the two ends of the codec talk."""
 
-from flwr.app import Message
+from dataclasses import asdict, dataclass
 
-#: The record that marks a coded message. From the server it holds `codec`, `key` (the array
-#: record meant), `whole` (a model, or else changes to apply in order), the model's `checksum` and
-#: `known` (whether the client's last upload counted, so that its rounding error is still owed).
+from flwr.app import ConfigRecord, Message
+
+#: The record that marks a coded message. In a reply it is empty, or names the coded record.
 HEADER = "hybridflow.codec"
 #: The reason in the reply of a client whose model is not the one the server takes it to hold.
 NEEDS_WHOLE_MODEL = "hybridflow: send the whole model"
+#: The one array of a coded reply.
 CHANGE = "change"
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a coded task says of itself."""
+
+    #: The array record that is meant. It is the `whole` model, or steps to apply in order.
+    key: str
+    whole: bool
+    #: Of the model that it should yield.
+    checksum: int
+    download_codec: str
+    upload_codec: str
+    careful: bool
+    #: Whether the client's last upload counted, so that its rounding error is still owed.
+    known: bool
+    #: False for an evaluation, after which the client holds the model that it held before.
+    trains: bool
+    #: The arrays that the app takes as bfloat16.
+    bfloat16: list[str]
+
+    def record(self) -> ConfigRecord:
+        return ConfigRecord(asdict(self))
 
 
 def is_coded(message: Message) -> bool:

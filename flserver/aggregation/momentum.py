@@ -19,7 +19,7 @@ class ChangeSum:
 
     def add(self, change: Arrays, share: float) -> None:
         for name, array in change.items():
-            term = np.multiply(array, share, dtype=np.result_type(array, np.float32))
+            term = np.asarray(np.multiply(array, share, dtype=np.result_type(array, np.float32)))
             if self.count:
                 self._sum[name] += term
             else:
@@ -38,6 +38,15 @@ class ChangeSum:
         means = arrays.cast_like({name: self._sum[name] / self.share for name in buffers}, buffers)
         return means | {name: self._sum[name] / total for name in arrays.weights(model)}
 
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._sum[name]
+
+    def take_mean(self, name: str) -> np.ndarray:
+        """One array's weighted mean, which leaves the sum, so that its memory can be reused."""
+        mean = self._sum.pop(name)
+        mean /= self.share
+        return mean
+
     def state(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))
 
@@ -48,4 +57,7 @@ class ChangeSum:
 def accelerate(velocity: Arrays, change: Arrays, momentum: float) -> Arrays:
     """The weights' new velocity; an empty one stands for rest."""
     moves = arrays.weights(change)
-    return {name: momentum * velocity.get(name, 0.0) + move for name, move in moves.items()}
+    return {
+        name: momentum * velocity.get(name, 0.0) + arrays.finite_part(move)
+        for name, move in moves.items()
+    }

@@ -1,4 +1,4 @@
-"""What Flower's wrappers for central differential privacy need from the round loop.
+"""Stage 1 under Flower's wrappers for central differential privacy.
 
 Their noise is sized for one clipped update from each of `num_sampled_clients`. So under one, a
 round waits for all its clients, takes no late update, and releases nothing with too few.
@@ -9,9 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import flwr.serverapp.strategy as stock
-from flwr.app import Message
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.serverapp import Grid
 
 from flcommon import flower_internals
+from flcommon.arrays import Arrays
+from flcommon.codecs import AUTO, NONE
+from flserver.aggregation.stage1 import Stage1
+from flserver.aggregation.strategy import layers_of
+from flserver.update import Update
 from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,66 +33,76 @@ _WRAPPERS = (
 )
 
 
-class Privacy:
-    """A privacy wrapper, and the round that it has sampled and not yet released."""
+def stage1_for(
+    strategy: stock.Strategy, chosen_by_user: bool = False, config: ConfigRecord | None = None
+) -> Stage1:
+    """The private stage 1 if `strategy` is or holds a privacy wrapper, or else the plain one."""
+    is_private = any(isinstance(layer, _WRAPPERS) for layer in layers_of(strategy))
+    return (PrivateStage1 if is_private else Stage1)(strategy, chosen_by_user, config)
 
-    def __init__(self, wrapper: Any) -> None:
-        if not isinstance(wrapper.strategy, stock.Strategy):
+
+class PrivateStage1(Stage1):
+    is_private = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._wrapper: Any = next(layer for layer in self._layers if isinstance(layer, _WRAPPERS))
+        if not isinstance(self._wrapper.strategy, stock.Strategy):
             raise InputError(
                 "a privacy wrapper must hold a strategy object; in a config, set "
                 "training.strategy.name to the import path of a function that builds both"
             )
-        self._wrapper = wrapper
-        self._accountant = getattr(wrapper, "accountant", None)
-        self._round = 0
-        self._sampled: Sequence[Message] = ()
-
-    @classmethod
-    def among(cls, layers: Sequence[stock.Strategy]) -> "Privacy | None":
-        return next((cls(layer) for layer in layers if isinstance(layer, _WRAPPERS)), None)
+        self.acts_as_mean = False
+        self._accountant = getattr(self._wrapper, "accountant", None)
+        self._unreleased: Sequence[Message] = ()
 
     def codec(self, asked: str | None, default: str) -> str:
-        """The codec to use. The server's own clipping comes after decoding, and allows any."""
+        """The server's own clipping comes after decoding, and allows any codec."""
         if not isinstance(self._wrapper, _CLIENT_SIDE):
             return asked or default
-        if asked not in (None, "none"):
+        if asked not in (None, NONE, AUTO):
             raise InputError(
                 f"training.codec: {asked} could round an update past the clipping norm; "
                 "use codec none, or server-side clipping"
             )
-        return "none"
+        return NONE
 
-    def open(self, number: int, sampled: Sequence[Message]) -> None:
-        self._round, self._sampled = number, sampled
-
-    def void(self) -> None:
-        """End an unreleased round as a failed reply does, so that it can be sampled again."""
-        if self._sampled:
-            flower_internals.stamp(self._sampled[0])
-            lost = flower_internals.lost_reply(
-                self._sampled[0], "too few updates for a private round"
-            )
+    def configure(
+        self, number: int, model: ArrayRecord, grid: Grid, seed: str | None
+    ) -> list[Message]:
+        """The seed is not used: a private sample must not be one that anybody can work out."""
+        if self._unreleased:  # End that round as a failed reply does, so that it can be sampled.
+            flower_internals.stamp(self._unreleased[0])
+            lost = flower_internals.lost_reply(self._unreleased[0], "too few updates")
             self._wrapper.aggregate_train(self._round, [lost])
-        self._sampled = ()
+        tasks = self._unreleased = super().configure(number, model, grid, None)
+        needed = self._wrapper.num_sampled_clients
+        if number == 1 and len(tasks) < needed:
+            raise InputError(
+                f"the privacy wrapper's noise is sized for {needed} clients (num_sampled_clients), "
+                f"but the strategy samples {len(tasks)}; lower that, or raise min_train_nodes"
+            )
+        return tasks
 
-    def releases(self, updates: int) -> bool:
-        """Whether this many updates may be aggregated, which ends the round."""
-        needed = min(self._wrapper.num_sampled_clients, len(self._sampled))
-        if updates < needed:
+    def aggregate(self, model: Arrays, updates: Sequence[Update]) -> Arrays:
+        if len(updates) < self._wrapper.num_sampled_clients:
             log.warning(
                 "round %d leaves the model as it is: its noise is sized for %d updates, not %d",
                 self._round,
-                needed,
-                updates,
+                self._wrapper.num_sampled_clients,
+                len(updates),
             )
-            return False
-        self._sampled = ()
-        return True
+            return model
+        self._unreleased = ()
+        return super().aggregate(model, updates)
 
-    def state(self) -> dict[str, Any] | None:
-        """The budget that is spent."""
-        return self._accountant.state_dict() if self._accountant else None
+    def state(self) -> dict[str, Any]:
+        """Also the budget that is spent."""
+        return super().state() | {"budget": self._accountant and self._accountant.state_dict()}
 
-    def restore(self, state: dict[str, Any] | None) -> None:
-        if self._accountant and state:
-            self._accountant.load_state_dict(state)
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if self._accountant and state.get("budget"):
+            self._accountant.load_state_dict(state["budget"])
+        if hasattr(self._wrapper, "target_clipped_quantile") and "adapted_norm" in state:
+            self._wrapper.clipping_norm = state["adapted_norm"]  # from format 1

@@ -1,29 +1,53 @@
 """The server's end of the codec: what each client is sent, and what its reply means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.codecs import changes, codec_named
-from flcommon.codecs.header import CHANGE, HEADER
-from flcommon.records import from_record, to_record
+from flcommon.codecs import NONE, Compression, changes
+from flcommon.codecs.header import CHANGE, HEADER, Header
+from flcommon.records import from_record, to_bfloat16, to_record
 
 
 class Channel:
-    """Sends whole models and takes whole models back."""
+    """Sends whole models, or coded steps from the model that a client holds.
 
-    def __init__(self) -> None:
+    Clients hold `shared`, the sum of all steps sent. Each new step is taken against it, so what
+    one step rounds away is part of the next. A client that is a few versions behind gets the steps
+    that it missed, as long as those are smaller than the model.
+    """
+
+    def __init__(self, charge: Callable[[int], None], bfloat16: Sequence[str] = ()) -> None:
         self.model: Arrays = {}
+        self.download = self.upload = Compression()
+        self._charge, self._bfloat16 = charge, list(bfloat16)
+        self._coded = False
         self._whole: ArrayRecord | None = None
+        self._shared: Arrays = {}
+        self._is_current = False  # whether `shared` has taken the step to `model`
+        self._checksum: int | None = None
+        self._version = 0
+        self._steps: list[np.ndarray] = []  # the latest, oldest first
+        self._holds: dict[str, int] = {}
+        self._offered: dict[str, int] = {}
+        self._records: dict[int | None, ArrayRecord] = {}  # by versions behind
+        self._sizes: dict[str, int] = {}  # of the last step and upload, by direction and codec
+
+    def use(self, download: Compression, upload: Compression, hold: bool = False) -> None:
+        """Set the compression. With `hold`, clients keep the model even if there is none yet."""
+        self.download, self.upload = download, upload
+        self._coded = hold or download.codec != NONE or upload.codec != NONE
 
     def publish(self, model: Arrays) -> None:
         """Make `model` the one that tasks start from."""
-        if model is not self.model:
-            self.model, self._whole = model, None
+        if self.model and model.keys() != self.model.keys():
+            self._sizes = {}
+        if model.keys() != self.model.keys() or any(self.model[n] is not model[n] for n in model):
+            self.model, self._whole, self._is_current = model, None, False
 
     def record(self) -> ArrayRecord:
         """The published model, exactly. One record serves every client."""
@@ -31,111 +55,123 @@ class Channel:
             self._whole = to_record(self.model)
         return self._whole
 
-    def download_bytes(self, client: str) -> int:
-        return arrays.size_bytes(self.model)
+    def _size(self, direction: str, compression: Compression) -> int:
+        key = f"{direction} {compression.codec}"
+        if key not in self._sizes:
+            self._sizes[key] = changes.expected_size(compression, self.model)
+        return self._sizes[key]
 
-    def upload_bytes(self) -> int:
-        return arrays.size_bytes(self.model)
-
-    def load(self, client: str, content: RecordDict, key: str) -> None:
-        """Put what `client` needs of the published model into `content` under `key`."""
-        content[key] = self.record()
-
-    def read(self, client: str, content: RecordDict, base: Arrays) -> Arrays:
-        """The change in a reply to a task that began from `base`. Raises ValueError."""
-        trained = from_record(next(iter(content.array_records.values())))
-        with np.errstate(all="ignore"):
-            return arrays.change_from(base, arrays.conform(trained, base))
-
-    def forget(self, client: str) -> None:
-        """Stop assuming that `client` holds any model."""
-
-    def state(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        pass
-
-
-class CodedChannel(Channel):
-    """Sends coded changes both ways.
-
-    Clients hold `shared`, the sum of all changes sent. Each new change is taken against it, so
-    what one change rounds away is part of the next. A client that is a few versions behind gets
-    the changes it missed, as long as those are smaller than the model.
-    """
-
-    def __init__(self, codec: str, charge: Callable[[int], None]) -> None:
-        super().__init__()
-        self._name, self._codec, self._charge = codec, codec_named(codec), charge
-        self._shared: Arrays = {}
-        self._checksum = 0
-        self._version = 0
-        self._steps: list[np.ndarray] = []  # the latest changes, oldest first
-        self._holds: dict[str, int] = {}
-        self._offered: dict[str, int] = {}
-        self._records: dict[int | None, ArrayRecord] = {}  # by versions behind
-
-    def publish(self, model: Arrays) -> None:
-        if model is self.model:
-            return
-        super().publish(model)
-        if self._shared:
-            step = changes.pack(self._codec, arrays.change_from(self._shared, model))
-            change = changes.unpack(self._codec, step, model)
-            self._shared = arrays.apply_change(self._shared, change)
-            worth_keeping = max(1, arrays.size_bytes(model) // step.nbytes)
-            self._steps = [*self._steps, step][-worth_keeping:]
-            self._charge(2 * arrays.size_bytes(model))
-        else:
-            self._shared = model
-        self._version += 1
-        self._checksum = changes.checksum(self._shared)
-        self._records = {}
-
-    def _behind(self, held: int | None) -> int | None:
-        """How many changes the version `held` lacks; None if it takes the whole model."""
-        if held is not None and self._version - held <= len(self._steps):
-            return self._version - held
-        return None
+    def upload_bytes(self, upload: Compression | None = None) -> int:
+        """What an update should take, with this compression or the present one."""
+        return self._size("up", upload or self.upload)
 
     def download_bytes(self, client: str) -> int:
         """Of the client's next task, which follows the one that it may be working on."""
-        behind = self._behind(self._offered.get(client, self._holds.get(client)))
-        return super().download_bytes(client) if behind is None else behind * self.upload_bytes()
+        missed = self._missed(self._offered.get(client, self._holds.get(client)))
+        if missed is None or not self._coded:
+            return arrays.size_bytes(self.model)
+        coming = 0 if self._is_current else self._size("down", self.download)
+        return coming + sum(step.nbytes for step in missed)
 
-    def upload_bytes(self) -> int:
-        return changes.packed_size(self._codec, self.model)
+    def _missed(self, held: int | None) -> list[np.ndarray] | None:
+        """The steps that the version `held` lacks; None if it takes the whole model."""
+        if held is None or self._version - held > len(self._steps):
+            return None
+        return self._steps[len(self._steps) - (self._version - held) :]
+
+    def _step(self, model: Arrays) -> np.ndarray | None:
+        """From `shared` to `model`; None if only the whole model will do."""
+        if self.download.codec == NONE or list(self._shared) != list(model):
+            return None
+        self._charge(2 * arrays.size_bytes(model))
+        return changes.pack(self.download, self._shared, model)
+
+    def _bring_up_to_date(self) -> None:
+        if self._is_current:
+            return
+        self._records, self._checksum, self._is_current = {}, None, True
+        self._version += 1
+        if (step := self._step(self.model)) is None:
+            self._shared, self._steps = self.model, []
+            return
+        self._shared = dict(self._shared)
+        changes.unpack_into(self._shared, self.download, step)
+        self._sizes[f"down {self.download.codec}"] = step.nbytes
+        oldest = min([*self._holds.values(), *self._offered.values()], default=self._version)
+        self._steps = [*self._steps, step][-max(1, self._version - oldest) :]
+        while self._steps and sum(map(len, self._steps)) > arrays.size_bytes(self.model):
+            del self._steps[0]
+
+    def _header(self, client: str, key: str, whole: bool, checksum: int, trains: bool) -> Header:
+        codecs = self.download.codec, self.upload.codec, self.upload.careful
+        return Header(key, whole, checksum, *codecs, client in self._holds, trains, self._bfloat16)
 
     def load(self, client: str, content: RecordDict, key: str) -> None:
-        behind = self._behind(self._holds.get(client))
+        """Put what `client` needs of the published model into `content` under `key`."""
+        if not self._coded:
+            self._shared, self._steps, self._holds, self._is_current = {}, [], {}, False
+            self._offered.pop(client, None)
+            content[key] = to_bfloat16(self.record(), self._bfloat16)
+            return
+        self._bring_up_to_date()
+        missed = self._missed(self._holds.get(client))
+        behind = None if missed is None else len(missed)
         if behind not in self._records:
-            missed = self._steps[len(self._steps) - (behind or 0) :]
-            steps = {str(index): step for index, step in enumerate(missed)}
-            self._records[behind] = to_record(self._shared if behind is None else steps)
+            self._records[behind] = to_record(self._shared) if missed is None else _listed(missed)
+        if self._checksum is None:
+            self._checksum = changes.checksum(self._shared)
         content[key] = self._records[behind]
-        content[HEADER] = ConfigRecord(
-            {
-                "codec": self._name,
-                "key": key,
-                "whole": behind is None,
-                "checksum": self._checksum,
-                "known": client in self._holds,
-            }
-        )
+        content[HEADER] = self._header(client, key, missed is None, self._checksum, True).record()
         self._offered[client] = self._version
 
-    def read(self, client: str, content: RecordDict, base: Arrays) -> Arrays:
-        if HEADER not in content:  # The client does not wear the mod.
-            return super().read(client, content, base)
-        coded = from_record(next(iter(content.array_records.values())))
-        if CHANGE not in coded or client not in self._offered:
-            raise ValueError("a coded reply holds no change, or answers a task that was not coded")
+    def load_to_evaluate(
+        self,
+        record: ArrayRecord,
+        model: Arrays,
+        tasks: Sequence[tuple[str, RecordDict, str]],
+        exact: bool,
+    ) -> None:
+        """Put `model`, or its `record`, into each content. What the clients hold stays as it is."""
+        whole = to_bfloat16(record, self._bfloat16)
+        step = None if exact or not tasks else self._step(model)
+        checksum = 0
+        if step is not None:
+            checksum = changes.checksum(changes.unpack(self.download, step, self._shared))
+        records: dict[int, ArrayRecord] = {}
+        for client, content, key in tasks:
+            missed = self._missed(self._offered.get(client, self._holds.get(client)))
+            if step is None or missed is None:
+                content[key] = whole
+                continue
+            if len(missed) not in records:
+                records[len(missed)] = _listed([*missed, step])
+            content[key] = records[len(missed)]
+            content[HEADER] = self._header(client, key, False, checksum, False).record()
+
+    def read(
+        self, client: str, content: RecordDict, key: str, base: Arrays, names: Sequence[str]
+    ) -> Arrays:
+        """The arrays under `key` in a reply to a task with these `names` of `base`.
+
+        Raises ValueError if they do not fit.
+        """
+        sent = from_record(content.array_records[key])
+        if HEADER in content:
+            if client not in self._offered:
+                raise ValueError("a coded reply answers a task that was not coded")
+            self._holds[client] = self._offered.pop(client)
+        if not content.config_records.get(HEADER):
+            with np.errstate(all="ignore"):
+                return arrays.conform(sent, base)
+        if CHANGE not in sent:
+            raise ValueError("a coded reply holds no change")
         self._charge(arrays.size_bytes(base))
-        self._holds[client] = self._offered.pop(client)
-        return changes.unpack(self._codec, coded[CHANGE], base)
+        if self.upload.codec != NONE:
+            self._sizes[f"up {self.upload.codec}"] = sent[CHANGE].nbytes
+        return changes.unpack(self.upload, sent[CHANGE], {name: base[name] for name in names})
 
     def forget(self, client: str) -> None:
+        """Stop assuming that `client` holds any model."""
         self._holds.pop(client, None)
         self._offered.pop(client, None)
 
@@ -143,11 +179,15 @@ class CodedChannel(Channel):
         return {
             "shared": self._shared,
             "version": self._version,
-            "steps": self._steps[-1:],
-            "holds": dict(self._holds),
+            "holds": {c: held for c, held in self._holds.items() if held == self._version},
+            "sizes": dict(self._sizes),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         if state:
             self._shared, self._version = state["shared"], state["version"]
-            self._steps, self._holds = state["steps"], state["holds"]
+            self._holds, self._sizes = state["holds"], state.get("sizes", {})
+
+
+def _listed(steps: Sequence[np.ndarray]) -> ArrayRecord:
+    return to_record({str(index): step for index, step in enumerate(steps)})

@@ -5,41 +5,36 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
+from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
-from flcommon.codecs.header import NEEDS_WHOLE_MODEL
-from flcommon.records import array_bytes
+from flcommon.codecs.header import HEADER, NEEDS_WHOLE_MODEL
+from flcommon.records import array_bytes, model_key
+from flserver.aggregation.stage1 import Stage1
 from flserver.dispatch.channel import Channel
+from flserver.dispatch.orders import Order
 from flserver.grids.base import TimedGrid
 from flserver.results.rows import TaskOutcome, TaskRow
-from flserver.update import Forecast, Update
+from flserver.update import Update
+from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Order:
-    """A strategy's message for one client."""
-
-    node: int
-    content: RecordDict
-    #: The record in `content` that is the global model; None if the strategy sends another.
-    key: str | None
 
 
 @dataclass
 class Task:
     row: TaskRow
     order: Order
-    extra: Mapping[str, Any]
-    expected_s: float
+    #: Entries for the task's config: those that the method needs, and those that the app may set.
+    settings: Mapping[str, Any]
+    defaults: Mapping[str, Any]
     base: Arrays
     version: int
     message_id: str = ""
+    #: The arrays of `base` that the client was sent.
+    names: tuple[str, ...] = ()
     resent: bool = False
-    #: Past a deadline: no round waits for this client until it answers.
-    overdue: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,93 +44,98 @@ class EndedTask:
     row: TaskRow
     update: Update | None = None
     fault: str = ""
+    #: Whether the fault is that the client is gone, which says nothing of its training.
+    lost: bool = False
+    #: Whether the reply has a form that no model could have fitted.
+    misfit: bool = False
 
 
 class Dispatcher:
     def __init__(
-        self, grid: TimedGrid, channel: Channel, examples_key: str, now: Callable[[], float]
+        self, grid: TimedGrid, channel: Channel, stage1: Stage1, now: Callable[[], float]
     ) -> None:
         self.tasks: dict[str, Task] = {}
-        #: How many tasks each client has been given; a client seeds its shuffling with it.
-        self.counts: dict[str, int] = {}
-        self._grid, self._channel, self._examples_key, self._now = grid, channel, examples_key, now
+        self.wire_scale = grid.wire_scale
+        self._grid, self._channel, self._stage1, self._now = grid, channel, stage1, now
 
     def on_wire(self, size_bytes: int) -> int:
-        return round(size_bytes * self._grid.wire_scale)
+        return round(size_bytes * self.wire_scale)
 
-    def give(
-        self,
-        client: str,
-        order: Order,
-        extra: Mapping[str, Any],
-        number: int,
-        sync: bool,
-        forecast: Forecast,
-        version: int,
-    ) -> None:
-        """Send `client` the published model."""
-        assert client not in self.tasks
-        self.counts[client] = self.counts.get(client, 0) + 1
-        row = TaskRow(
-            number,
-            client,
-            "sync" if sync else "async",
-            forecast.s2c_s,
-            forecast.compute_s,
-            forecast.c2s_s,
-            start_s=self._now(),
-        )
-        extra = {"task": self.counts[client], **extra}
-        self._send(Task(row, order, extra, forecast.task_s, self._channel.model, version))
-
-    def _send(self, task: Task) -> None:
-        client, content = task.row.client, RecordDict(dict(task.order.content))
+    def send(self, task: Task) -> None:
+        """Send a client the model `task.base`."""
+        client, content = task.row.client, task.order.content()
+        if task.settings and not content.config_records:
+            content["config"] = ConfigRecord()
         for name, config in list(content.config_records.items())[:1]:
-            content[name] = ConfigRecord({**task.extra, **config})
+            content[name] = ConfigRecord({**task.defaults, **config, **task.settings})
         if task.order.key:
+            self._channel.publish(self._stage1.shared_part(task.base))
             self._channel.load(client, content, task.order.key)
-        task.base = self._channel.model
+            task.names = tuple(self._channel.model)
         task.row = replace(task.row, s2c_bytes=self._payload(content))
-        message = Message(content, task.order.node, MessageType.TRAIN, group_id=str(task.row.round))
-        (task.message_id,) = self._grid.push_messages([message])
+        (task.message_id,) = self._grid.push_messages(
+            [task.order.as_message(content, task.row.round)]
+        )
         self.tasks[client] = task
 
     def _payload(self, content: RecordDict) -> int:
         return self.on_wire(array_bytes(*content.array_records.values()))
 
-    def collect(self, number: int, version: int) -> Iterator[EndedTask]:
-        """The tasks that have ended since the last call, decoded one at a time."""
+    def collect(self, number: int, model: Arrays, version: int) -> Iterator[EndedTask]:
+        """The tasks that have ended since the last call, decoded one at a time.
+
+        A client that lacks what its task builds on is sent `model`, whole.
+        """
         by_id = {task.message_id: task for task in self.tasks.values()}
         replies = list(self._grid.pull_messages(list(by_id)))[::-1] if by_id else []
         while replies:
-            reply = replies.pop()
-            task = by_id.pop(reply.metadata.reply_to_message_id, None)
+            task = by_id.pop(replies[-1].metadata.reply_to_message_id, None)
             if task is None:
                 log.warning("ignored a reply that answers no open task")
+                replies.pop()
                 continue
             client = task.row.client
             del self.tasks[client]
-            if reply.has_content():
-                yield self._read(task, reply, number)
-            elif NEEDS_WHOLE_MODEL in (reply.error.reason or "") and not task.resent:
+            if replies[-1].has_content():
+                yield self._read(task, replies.pop(), number)
+                continue
+            error = replies.pop().error
+            reason = error.reason or "no reason"
+            if NEEDS_WHOLE_MODEL in reason and not task.resent:
                 log.info("%s does not hold the last model, and gets the whole one", client)
                 self._channel.forget(client)
-                task.resent, task.version = True, version
-                self._send(task)
+                task.resent, task.base, task.version = True, model, version
+                self.send(task)
+            elif flower_internals.is_legacy_failure(reason):
+                raise InputError(
+                    f"{client} runs a legacy NumPyClient or client_fn. Register its training "
+                    "with @app.train(), as Flower's guide to the Message API shows"
+                )
             else:
-                yield self._without_update(task.row, "failed", reply.error.reason or "no reason")
+                lost = flower_internals.is_lost(error)
+                yield replace(self._without_update(task.row, "failed", reason), lost=lost)
 
     def abandon(self, client: str) -> EndedTask:
         task = self.tasks.pop(client)
         self._grid.abandon(task.message_id)
-        return self._without_update(task.row, "failed", "it never answered")
+        return replace(self._without_update(task.row, "failed", "it never answered"), lost=True)
 
     def _without_update(self, row: TaskRow, outcome: TaskOutcome, fault: str) -> EndedTask:
         self._channel.forget(row.client)
         return EndedTask(replace(row, outcome=outcome), fault=fault[:2000])
 
-    def refuse(self, arrival: EndedTask, fault: str) -> EndedTask:
-        return self._without_update(arrival.row, "refused", fault)
+    def refuse(self, ended: EndedTask, fault: str) -> EndedTask:
+        return self._without_update(ended.row, "refused", fault)
+
+    def _weighted_metrics(self, content: RecordDict) -> tuple[MetricRecord, float]:
+        """A reply's metrics and its count of examples, which a user's own rule may do without."""
+        key, records = self._stage1.examples_key, list(content.metric_records.values())
+        metrics = next((record for record in records if key in record), None)
+        if metrics is None and not self._stage1.is_stock():
+            return records[0] if records else MetricRecord(), 1
+        if metrics is None or not isinstance(examples := metrics[key], int | float):
+            raise ValueError(f"its metrics have no number '{key}'")
+        return metrics, examples
 
     def _read(self, task: Task, reply: Message, number: int) -> EndedTask:
         content, timing = reply.content, self._grid.timing(task.message_id)
@@ -147,15 +147,15 @@ class Dispatcher:
         )
         took_s = self._now() - row.start_s
         try:
-            if len(content.array_records) != 1 or len(content.metric_records) != 1:
-                raise ValueError("it must hold one ArrayRecord and one MetricRecord")
-            (metrics,) = content.metric_records.values()
-            examples = metrics.get(self._examples_key)
-            if not isinstance(examples, int | float):
-                raise ValueError(f"its metrics have no number '{self._examples_key}'")
-            change = self._channel.read(row.client, content, task.base)
+            metrics, examples = self._weighted_metrics(content)
+            key = model_key(content, task.order.key)
+            trained = self._channel.read(row.client, content, key, task.base, task.names)
         except ValueError as error:
-            return self._without_update(row, "refused", str(error))
+            return replace(self._without_update(row, "refused", str(error)), misfit=True)
+        rest = RecordDict({name: r for name, r in content.items() if name not in (key, HEADER)})
+        reply, sent = flower_internals.with_content(reply, rest), tuple(trained)
+        del content  # Each trained array is freed as its change is made.
+        change = {n: arrays.difference(n, old, trained.pop(n, old)) for n, old in task.base.items()}
         update = Update(
             row.client,
             task.base,
@@ -167,5 +167,7 @@ class Dispatcher:
             took_s=took_s,
             metrics=metrics,
             reply=reply,
+            key=key,
+            sent=sent,
         )
         return EndedTask(row, update)

@@ -1,6 +1,7 @@
 """Keeps unsound updates out of the model, whether they come on time or late."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
@@ -9,6 +10,7 @@ import numpy as np
 
 from flcommon import arrays
 from flserver.config import TrainingConfig
+from flserver.dispatch.dispatcher import EndedTask
 from flserver.update import Update
 
 #: Updates needed to tell what is usual. The first ones wait for each other.
@@ -24,81 +26,103 @@ class _Size:
     weights: float
     statistics: float
     examples: float
-    #: How far the whole numbers moved, such as BatchNorm's count of batches.
+    #: How far the integer arrays changed, such as BatchNorm's count of batches.
     counts: float
+    names: frozenset[str]
 
 
-def _statistics(model: arrays.Arrays) -> float:
-    return arrays.norm(array for array in arrays.buffers(model).values() if array.dtype.kind == "f")
+def _statistics(model: arrays.Arrays) -> arrays.Arrays:
+    return {name: a for name, a in arrays.buffers(model).items() if a.dtype.kind == "f"}
+
+
+def _count_changes(update: Update) -> arrays.Arrays:
+    return {
+        name: np.subtract(update.change[name], array, dtype=np.float64)
+        for name, array in update.base.items()
+        if array.dtype.kind in "iu"
+    }
 
 
 def _size(update: Update) -> _Size:
-    change = update.change
-    counts = arrays.norm(
-        np.subtract(change[name], array, dtype=np.float64)
-        for name, array in update.base.items()
-        if array.dtype.kind in "iu"
-    )
-    weights = arrays.norm(arrays.weights(change).values())
-    return _Size(weights, _statistics(change), update.examples, counts)
+    parts = arrays.weights(update.change), _statistics(update.change), _count_changes(update)
+    weights, statistics, counts = (arrays.norm(part.values()) for part in parts)
+    return _Size(weights, statistics, update.examples, counts, frozenset(update.sent))
 
 
-def _malformed(update: Update, size: _Size) -> str | None:
+def _largest(part: arrays.Arrays) -> str:
+    return repr(max(part, key=lambda name: arrays.norm([part[name]])))
+
+
+def _malformed(update: Update) -> str | None:
     """What is wrong with an update whatever the others are like."""
-    if not math.isfinite(size.weights + size.statistics):
-        return "it holds NaN, infinite or enormous values"
-    if not 0 < size.examples <= _MOST_EXAMPLES:
-        return f"its sample count is {size.examples:g}"
-    if any((a < 0).any() for n, a in update.change.items() if n.endswith(arrays.VARIANCES)):
-        return "it holds a negative variance"
+    if not 0 < update.examples <= _MOST_EXAMPLES:
+        return f"its sample count is {update.examples:g}"
+    for name, change in update.change.items():
+        if not math.isfinite(arrays.square(change)):
+            # What the model has there already, such as the -inf of a mask, is no fault.
+            odd = ~np.isfinite(change)
+            if not np.array_equal(change[odd], update.base[name][odd], equal_nan=True):
+                return f"array {name!r} holds NaN or infinite values"
+        if name.endswith(arrays.VARIANCES) and (change < 0).any():
+            return f"array {name!r} holds a negative variance"
     return None
 
 
 class Gate:
-    def __init__(self, config: TrainingConfig) -> None:
-        self._config = config
+    """With `alike`, an update must have the arrays that most others have."""
+
+    def __init__(self, config: TrainingConfig, alike: bool) -> None:
+        self._config, self._alike = config, alike
         self._usual: dict[str, _Size] = {}
+        self.waiting: list[EndedTask] = []
 
-    def can_judge(self, pending: int) -> bool:
-        return len(self._usual) + pending >= QUORUM
+    def has_quorum(self) -> bool:
+        return len(self._usual) + len(self.waiting) >= QUORUM
 
-    def judge(self, updates: Sequence[Update]) -> list[str | None]:
-        """For each update, why it is refused, or None.
+    def judge_waiting(self) -> list[tuple[EndedTask, str | None]]:
+        """Each waiting update with the reason why it is refused, or None.
 
         One that is refused for its size still counts toward what is usual, once for its client.
         So the standard follows a majority whose steps grow at once, as after a warm-up.
         """
-        sized = [(update, _size(update)) for update in updates]
-        faults = [_malformed(update, size) for update, size in sized]
-        news = {u.client: size for (u, size), fault in zip(sized, faults, strict=True) if not fault}
+        waiting, self.waiting = self.waiting, []
+        updates = [ended.update for ended in waiting if ended.update]
+        faults = [_malformed(update) for update in updates]
+        news = {u.client: _size(u) for u, fault in zip(updates, faults, strict=True) if not fault}
         peers = list((self._usual if len(self._usual) >= QUORUM else news | self._usual).values())
         others = [(client, size) for client, size in self._usual.items() if client not in news]
         self._usual = dict([*others, *news.items()][-_RECENT:])
         return [
-            fault or self._unusual(update, size, peers)
-            for (update, size), fault in zip(sized, faults, strict=True)
+            (ended, fault or self._unusual(update, news[update.client], peers))
+            for ended, update, fault in zip(waiting, updates, faults, strict=True)
         ]
 
-    def _unusual(self, update: Update, size: _Size, peers: list[_Size]) -> str | None:
+    def _unusual(self, update: Update, size: _Size, peers: Sequence[_Size]) -> str | None:
+        votes = Counter(peer.names for peer in peers)
+        missing = max(votes, key=lambda names: (votes[names], len(names))) - size.names
+        if missing and self._alike:
+            return f"array {min(missing)!r} is missing, which the other clients send"
         usual = median_low(peer.examples for peer in peers)
         if size.examples > self._config.max_examples_ratio * usual:
             return f"its sample count is {size.examples:g}, and the usual one is {usual:g}"
+        # A site with more data takes more steps, and so moves further.
+        ratio = self._config.max_norm_ratio * max(1, size.examples / usual)
         usual = median_low(peer.counts for peer in peers)
         if size.counts > self._config.max_examples_ratio * max(usual, 1):
-            return f"its whole numbers moved by {size.counts:.3g}, and usually do by {usual:.3g}"
-        own = arrays.norm(arrays.weights(update.base).values())
-        return self._too_large(
-            "change", size.weights, median_low(peer.weights for peer in peers), own
-        ) or self._too_large(
-            "statistics",
-            size.statistics,
-            median_low(peer.statistics for peer in peers),
-            2 * _statistics(update.base),
-        )
-
-    def _too_large(self, what: str, norm: float, usual: float, own: float) -> str | None:
-        """A site with much data moves far, so a norm within the model's `own` always passes."""
-        limit = min(max(self._config.max_norm_ratio * usual, own), _MOST_GROWTH * max(own, 1e3))
-        if norm > limit:
-            return f"the norm of its {what} is {norm:.3g}, and the usual one is {usual:.3g}"
+            return (
+                f"its integer arrays changed by {size.counts:.3g}, and usually do by {usual:.3g}; "
+                f"most of all {_largest(_count_changes(update))}"
+            )
+        for what, part, norm, usual in (
+            ("change", arrays.weights, size.weights, median_low(p.weights for p in peers)),
+            ("statistics", _statistics, size.statistics, median_low(p.statistics for p in peers)),
+        ):
+            if norm > min(ratio * usual, _MOST_GROWTH * 1e3):
+                # A change within the model's own norm always passes. Statistics are whole values.
+                own = arrays.norm(part(update.base).values()) * (2 if part is _statistics else 1)
+                if norm > min(max(ratio * usual, own), _MOST_GROWTH * max(own, 1e3)):
+                    return (
+                        f"the norm of its {what} is {norm:.3g}, and the usual one is {usual:.3g}; "
+                        f"the largest array is {_largest(part(update.change))}"
+                    )
         return None

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from flcommon.codecs import find_codec
 from flserver.config import TrainingConfig
 from hybridflow_utils.config_files import validate
 from hybridflow_utils.errors import InputError
@@ -17,6 +18,8 @@ METHODS = {
     "smartflow-cpsat": "flserver.methods.synchronous:SmartFlowCpSat",
     "shortest": "flserver.methods.synchronous:Shortest",
     "freecap": "flserver.methods.synchronous:FreeCapacity",
+    "fedavg": "flserver.methods.synchronous:FedAvg",
+    "diloco": "flserver.methods.diloco:DiLoCo",
     "history": "flserver.methods.history:History",
     "drop": "flserver.methods.drop:Drop",
     "fedasync": "flserver.methods.fedasync:FedAsync",
@@ -40,4 +43,6 @@ def check(name: str, config: TrainingConfig) -> Settings:
     kind = spec(name)
     if config.strategy and not kind.takes_strategy:
         raise InputError(f"training.strategy: method '{name}' has its own rule and takes none")
+    for path in config.own_codecs():
+        find_codec(path)
     return validate(kind.Options, config.options, f"training.options of method '{name}'")

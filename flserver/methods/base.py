@@ -13,7 +13,7 @@ from flserver.update import Forecast, Update
 from hybridflow_utils.settings import Settings
 
 if TYPE_CHECKING:
-    from flserver.aggregation.strategy import Stage1
+    from flserver.aggregation.stage1 import Stage1
 
 #: Entries to add to a task's config, by client.
 Assignments = Mapping[str, Mapping[str, int | float | str]]
@@ -33,6 +33,19 @@ class Round:
     served: set[str] = field(default_factory=set)
     #: Sound updates so far.
     received: int = 0
+    #: Clients whose update was refused, or whose app raised an error.
+    unsound: set[str] = field(default_factory=set)
+    #: For each client that is training, the rounds that have ended since it began.
+    in_flight: Mapping[str, int] = field(default_factory=dict)
+    #: Clients that the method chose not to wait for.
+    left_behind: frozenset[str] = frozenset()
+    #: The run's last round, unless it stops early.
+    last: float = math.inf
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether this is in the last tenth of the run, in which the model should settle."""
+        return self.last - self.number < max(1, self.last / 10) < math.inf
 
 
 def completion_times(forecasts: Mapping[str, Forecast]) -> dict[str, float]:
@@ -54,12 +67,23 @@ class Method(ABC):
     uses_estimates: bool = True
     #: Whether the controller may delay downloads, so that they do not all start together.
     staggers: bool = False
+    #: Whether late updates go through the strategy. That is sound while it acts as a plain mean.
+    shows_strategy_all: bool = False
 
     def __init__(self, model: Arrays, options: Any, stage1: "Stage1") -> None:
         self.model = model
         self.version = 0
         self.options = options
         self.stage1 = stage1
+        #: The round in progress.
+        self.round = Round(0)
+
+    @property
+    def must_wait_for_all(self) -> bool:
+        """Whether a late update could go round the strategy's noise or its filter."""
+        stage1 = self.stage1
+        allowed = stage1.acts_as_mean if self.shows_strategy_all else stage1.takes_any_update
+        return stage1.is_private or not allowed
 
     def publish(self, model: Arrays) -> None:
         """Replace the global model. Never alter its arrays: tasks in flight refer to them."""
@@ -91,6 +115,13 @@ class Method(ABC):
 
     def merge(self) -> None:  # noqa: B027
         """End the round: `publish` what its updates make of the model."""
+
+    def undo(self) -> bool:
+        """Before `merge`: go back to an earlier model if the last step went wrong, and say so.
+
+        The round then trains again.
+        """
+        return False
 
     def result(self) -> Arrays:
         """The model that is evaluated and delivered."""

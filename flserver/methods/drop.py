@@ -1,12 +1,14 @@
 """HybridFLow without stage 2."""
 
-from flserver.methods.base import Round
+from typing import Any
+
+from flserver.aggregation.late_updates import DropLate
 from flserver.methods.hybridflow import HybridFlow
-from flserver.update import Update
 
 
 class Drop(HybridFlow):
     """Splits as the paper does, and throws late updates away."""
 
-    def receive(self, update: Update, round_: Round) -> bool:
-        return not update.late and super().receive(update, round_)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.late = DropLate()

@@ -7,6 +7,7 @@ from pydantic import Field
 from flcommon.arrays import Arrays, apply_change
 from flserver.aggregation import momentum
 from flserver.aggregation.staleness import decay
+from flserver.aggregation.structure import keep_structure
 from flserver.methods.base import Continuous, Round
 from flserver.update import Update
 from hybridflow_utils.settings import Settings
@@ -34,7 +35,8 @@ class Buffered(Continuous):
         change = changes.over(total, self.model)
         self._velocity = momentum.accelerate(self._velocity, change, self.options.momentum)
         moves = {name: self.options.rate * speed for name, speed in self._velocity.items()}
-        self.publish(apply_change(self.model, change | moves))
+        stepped = apply_change(self.model, change | moves)
+        self.publish(keep_structure(stepped, apply_change(self.model, change)))
 
     def state(self) -> dict[str, Any]:
         return {"velocity": self._velocity}

@@ -1,5 +1,6 @@
 """FedCompass (Li et al., 2024): local steps are dealt so that clients arrive in groups."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,18 @@ from flserver.methods.base import Assignments, Round
 from flserver.methods.fedbuff import Buffered, StepOptions
 from flserver.update import Update
 
+log = logging.getLogger(__name__)
+
 
 class CompassOptions(StepOptions):
     rate: float = Field(0.9, gt=0, description="The factor of the staleness function.")
     max_passes: float = Field(1.0, gt=0, description="Most local steps, in passes over the data.")
-    min_share: float = Field(0.2, gt=0, le=1, description="Fewest local steps, of the most.")
-    patience: float = Field(1.2, ge=1, description="A group's latest time, of its expected time.")
+    min_share: float = Field(
+        0.2, gt=0, le=1, description="Fewest local steps, as a share of the most."
+    )
+    patience: float = Field(
+        1.2, ge=1, description="A group's deadline, as a multiple of its expected time."
+    )
 
 
 @dataclass(eq=False)
@@ -43,9 +50,12 @@ class FedCompass(Buffered):
         self._max_steps = 0
 
     def receive(self, update: Update, round_: Round) -> bool:
-        client, steps = update.client, update.metrics.get("steps")
-        if not isinstance(steps, int | float) or steps < 1:
+        client, steps = update.client, update.steps
+        if "steps" not in update.metrics and not self._step_s:
             raise RunError("fedcompass needs a client that takes 'local-steps' and reports 'steps'")
+        if steps is None:
+            log.warning("%s's update is dropped: it has no sound count of 'steps'", client)
+            return False
         first = client not in self._step_s
         self._step_s[client] = max(update.took_s / steps, 1e-9)
         self._max_steps = self._max_steps or math.ceil(steps * self.options.max_passes)

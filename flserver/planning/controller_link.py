@@ -1,4 +1,4 @@
-"""The server's talk with the controller. Training goes on whatever becomes of it."""
+"""The server's requests to the controller. Training goes on if they fail."""
 
 import logging
 from collections import defaultdict
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from flserver.results import prometheus
 from flserver.results.rows import TaskRow
+from hybridflow_utils.errors import InputError
 from sdn_protocol.client import Controller, ControllerError, NoReplyError
 from sdn_protocol.messages import EstimateReply, EstimateRequest, ReportRequest, describe
 
@@ -24,9 +25,14 @@ class ControllerLink:
     def __init__(
         self, controller: Controller | None, server: str, now: Callable[[], float]
     ) -> None:
+        if controller and not server:
+            raise InputError("the controller needs the server's address")
         self._controller, self._server, self._now = controller, server, now
         self._retry_s: float | None = None
         self._planned: dict[int, frozenset[str]] = {}  # by round: the clients given a path
+        self.faults = 0
+        #: Rounds in which the controller routed nobody, and the last of them.
+        self.rounds_unrouted = self._last_unrouted = 0
 
     def _ask(self, request: Callable[[Controller], T]) -> T | None:
         if self._controller is None or (self._retry_s and self._now() < self._retry_s):
@@ -37,6 +43,7 @@ class ControllerLink:
             cause = describe(error) if isinstance(error, ValidationError) else error
             log.warning("going on from measured history, without the controller: %s", cause)
             prometheus.CONTROLLER_FAULTS.inc()
+            self.faults += 1
             self._retry_s = self._now() + RETRY_S if isinstance(error, NoReplyError) else None
             return None
         if self._retry_s:
@@ -51,6 +58,10 @@ class ControllerLink:
         )
         self._planned[number] = frozenset(reply.estimates if reply else ())
         self._planned.pop(number - _ROUNDS_KEPT, None)
+        if self._controller and not self._planned[number] and number != self._last_unrouted:
+            self.rounds_unrouted, self._last_unrouted = self.rounds_unrouted + 1, number
+            if reply:
+                log.warning("round %d: the controller has a path to no client", number)
         return reply
 
     def report(self, tasks: Sequence[TaskRow]) -> None:
@@ -74,3 +85,9 @@ class ControllerLink:
         if plan is None or (snapshot := self._ask(lambda c: c.snapshot())) is None:
             return None
         return plan.model_dump(include={"round", "paths"}) | snapshot.model_dump(exclude={"ok"})
+
+    def state(self) -> dict[str, Any]:
+        return {"faults": self.faults, "rounds_unrouted": self.rounds_unrouted}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.faults, self.rounds_unrouted = state.get("faults", 0), state.get("rounds_unrouted", 0)

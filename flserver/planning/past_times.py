@@ -9,7 +9,7 @@ from flserver.update import Forecast
 
 #: The weight of the newest measurement.
 SMOOTHING = 0.5
-_PHASES = ("s2c", "compute", "c2s")
+_PHASES = ("s2c", "compute", "c2s", "overhead")
 
 
 class PastTimes:
@@ -17,17 +17,28 @@ class PastTimes:
 
     def __init__(self) -> None:
         self._phases: dict[str, dict[str, float]] = {phase: {} for phase in _PHASES}
+        self._measured_once: set[str] = set()
 
-    def learn(self, task: TaskRow) -> None:
+    def learn(self, task: TaskRow, took_s: float, passes: float = 1.0) -> None:
+        """Take the times of a task that trained for `passes` of a usual one."""
+        client = task.client
+        # A first task also loads the app and its data, so the second replaces its times.
+        if client not in self._phases["compute"]:
+            self._measured_once.add(client)
+        elif client in self._measured_once:
+            self._measured_once.remove(client)
+            del self._phases["compute"][client], self._phases["overhead"][client]
+        phases_s = (task.s2c_s or 0) + (task.compute_s or 0) + (task.c2s_s or 0)
         for phase, seconds, units in (
             ("s2c", task.s2c_s, task.s2c_bytes),
-            ("compute", task.compute_s, 1),
+            ("compute", task.compute_s, passes),
             ("c2s", task.c2s_s, task.c2s_bytes),
+            ("overhead", max(0.0, took_s - phases_s), 1),
         ):
             if seconds is not None and units:
                 known, sample = self._phases[phase], seconds / units
-                past = known.get(task.client, sample)
-                known[task.client] = SMOOTHING * sample + (1 - SMOOTHING) * past
+                past = known.get(client, sample)
+                known[client] = SMOOTHING * sample + (1 - SMOOTHING) * past
 
     def forecasts(self, downloads: dict[str, int], upload_bytes: int) -> dict[str, Forecast]:
         """A client with no past of its own is taken to be like the others."""
@@ -41,6 +52,7 @@ class PastTimes:
                 expect("s2c", client, size),
                 expect("compute", client, 1),
                 expect("c2s", client, upload_bytes),
+                overhead_s=expect("overhead", client, 1) or 0.0,
             )
             for client, size in downloads.items()
         }
@@ -51,9 +63,10 @@ class PastTimes:
         for known in self._phases.values():
             for client in [client for client in known if client not in present][:-spare]:
                 del known[client]
+                self._measured_once.discard(client)
 
     def state(self) -> dict[str, Any]:
         return {phase: dict(known) for phase, known in self._phases.items()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._phases = state
+        self._phases |= state

@@ -1,7 +1,7 @@
 """Phase 1 of Algorithm 2: from estimates to the clients that a round waits for."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Address
 from statistics import median_low
@@ -9,6 +9,7 @@ from statistics import median_low
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.dispatcher import Dispatcher, Task
 from flserver.methods.base import Method
+from flserver.planning.compression import CodecChoice
 from flserver.planning.controller_link import ControllerLink
 from flserver.planning.past_times import PastTimes
 from flserver.update import Forecast
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 class Plan:
     forecasts: dict[str, Forecast]
     sync: frozenset[str]
+    #: The clients that the method chose not to wait for, and not those that it could not.
+    left_behind: frozenset[str]
     #: Seconds after the round's start before each client may be given its task.
     delays_s: dict[str, float]
     reply: EstimateReply | None
@@ -37,66 +40,100 @@ def _is_ipv4(address: str) -> bool:
 
 def _left_s(task: Task, forecast: Forecast, now_s: float) -> float:
     """What is left of a task. One given before any compute time was known takes today's."""
-    compute_s = forecast.compute_s if task.row.predicted_compute_s is None else None
-    return max(0.0, task.row.start_s + task.expected_s + (compute_s or 0.0) - now_s)
+    row = task.row
+    compute_s = forecast.compute_s if row.predicted_compute_s is None else row.predicted_compute_s
+    expected_s = Forecast(row.predicted_s2c_s, compute_s, row.predicted_c2s_s).task_s
+    return max(0.0, row.start_s + expected_s - now_s)
 
 
 class RoundPlanner:
     def __init__(
         self,
         method: Method,
-        advisor: ControllerLink,
-        history: PastTimes,
+        controller: ControllerLink,
         channel: Channel,
+        codec: CodecChoice,
         dispatcher: Dispatcher,
     ) -> None:
-        self._method, self._advisor, self._history = method, advisor, history
+        self.past_times = PastTimes()
+        #: The server's own time between the last two rounds.
+        self.server_s = 0.0
+        self._method, self._controller, self._codec = method, controller, codec
         self._channel, self._dispatcher = channel, dispatcher
         self._left_behind: set[str] = set()
 
-    def plan(self, number: int, addresses: Mapping[str, str], now_s: float) -> Plan:
-        """Plan a round for the clients at `addresses`."""
-        on_wire = self._dispatcher.on_wire
+    def plan(self, addresses: Mapping[str, str], overdue: Collection[str], now_s: float) -> Plan:
+        """Plan the method's round for the clients at `addresses`, and choose its codec."""
+        round_ = self._method.round
+        self.past_times.keep(addresses)
+        self._codec.apply(round_.number == round_.last)
+        forecasts, reply, costs = self._forecast(addresses, now_s)
+        waited_for = [cost for client, cost in costs.items() if client not in self._left_behind]
+        changed = self._codec.revise(waited_for, self._dispatcher.wire_scale)
+        self._codec.apply(round_.number == round_.last)
+        if changed:
+            forecasts, reply, _ = self._forecast(addresses, now_s)
+
+        excused = {client: "its last task is overdue" for client in overdue if client in addresses}
+        if reply and reply.estimates.keys() - excused and not round_.is_closing:
+            excused |= dict.fromkeys(reply.unreachable, "the controller has no path to it")
+        candidates = {c: forecast for c, forecast in forecasts.items() if c not in excused}
+        if self._method.stage1.is_private:  # Its round is worth nothing with a client missing.
+            sync = frozenset(forecasts)
+        elif self._method.must_wait_for_all:
+            sync = frozenset(forecasts).difference(overdue)
+        else:
+            sync = frozenset(self._method.split(candidates).sync if candidates else ())
+        self._left_behind = set(addresses) - sync if sync else set()
+        self._explain(round_.number, forecasts, sync, excused)
+        return Plan(forecasts, sync, frozenset(candidates) - sync, self._delays_s(reply), reply)
+
+    def _delays_s(self, reply: EstimateReply | None) -> dict[str, float]:
+        starts_s = reply.start_s if reply else {}
+        return {client: s for client, s in starts_s.items() if client not in self._dispatcher.tasks}
+
+    def _forecast(
+        self, addresses: Mapping[str, str], now_s: float
+    ) -> tuple[dict[str, Forecast], EstimateReply | None, dict[str, tuple[float, float]]]:
+        """Each client's forecast, the controller's reply, and the costs that a codec goes by."""
+        on_wire, method = self._dispatcher.on_wire, self._method
         busy = {c: task for c, task in self._dispatcher.tasks.items() if c in addresses}
         downloads = {c: on_wire(self._channel.download_bytes(c)) for c in addresses}
         upload_bytes = max(1, on_wire(self._channel.upload_bytes()))
         idle = addresses.keys() - busy or addresses
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
-        forecasts = self._history.forecasts(downloads, upload_bytes)
+        forecasts = self.past_times.forecasts(downloads, upload_bytes)
 
         routed = {c: address for c, address in addresses.items() if _is_ipv4(address)}
-        reply = self._advisor.estimate(
-            number,
+        reply = self._controller.estimate(
+            method.round.number,
             clients=routed,
             model_bytes=usual_bytes,
             upload_bytes=upload_bytes,
             busy=sorted(busy.keys() & routed),
             compute_s={c: s for c in routed if (s := forecasts[c].compute_s) is not None},
             relaxed=sorted(self._left_behind & routed.keys()),
-            stagger=self._method.staggers,
+            stagger=method.staggers,
         )
-        estimates = reply.estimates if reply and self._method.uses_estimates else {}
-        delays_s = {c: s for c, s in reply.start_s.items() if c not in busy} if reply else {}
+        estimates = reply.estimates if reply and method.uses_estimates else {}
+        delays_s, costs = self._delays_s(reply), {}
         for client, forecast in forecasts.items():
             if client in estimates:
                 s2c_s, c2s_s = estimates[client]
                 s2c_s *= downloads[client] / usual_bytes
                 forecast = replace(forecast, s2c_s=s2c_s, c2s_s=c2s_s)
             left_s = _left_s(busy[client], forecast, now_s) if client in busy else 0.0
-            forecasts[client] = replace(forecast, wait_s=left_s + delays_s.get(client, 0.0))
-
-        excused = {c: "its last task is overdue" for c, task in busy.items() if task.overdue}
-        if reply and reply.estimates.keys() - excused:
-            excused |= dict.fromkeys(reply.unreachable, "the controller has no path to it")
-        candidates = {c: forecast for c, forecast in forecasts.items() if c not in excused}
-        if self._method.stage1.privacy:  # Its round is worth nothing with a client missing.
-            sync = frozenset(forecasts)
-        else:
-            sync = frozenset(self._method.split(candidates).sync if candidates else ())
-        self._left_behind = set(addresses) - sync if sync else set()
-        self._explain(number, forecasts, sync, excused)
-        return Plan(forecasts, sync, delays_s, reply)
+            forecast = forecasts[client] = replace(
+                forecast,
+                wait_s=left_s + delays_s.get(client, 0.0),
+                overhead_s=forecast.overhead_s + self.server_s,
+            )
+            if forecast.c2s_s is not None:
+                down_s = (forecast.s2c_s or 0) / max(1, downloads[client])
+                byte_s = (down_s + forecast.c2s_s / upload_bytes) * self._dispatcher.wire_scale
+                costs[client] = (forecast.compute_s or 0) + forecast.overhead_s, byte_s
+        return forecasts, reply, costs
 
     def _explain(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from flserver.results.layout import CHECKPOINT
+from flserver.results.rows import FORMAT
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import replacing
 
@@ -53,7 +54,20 @@ def load(folder: Path) -> dict[str, Any] | None:
         )
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is not a whole checkpoint: {error}") from error
-    return tree
+    if tree["format"] > FORMAT:
+        raise InputError(f"{folder} was written by a later release (format {tree['format']})")
+    return _from_format_1(tree) if tree["format"] == 1 else tree
+
+
+def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
+    layers = tree["strategy"]
+    strategy = {"arrays": layers, "budget": tree.get("privacy")}
+    for layer in layers:
+        if "clipping_norm" in layer:
+            strategy["adapted_norm"] = layer.pop("clipping_norm")
+    end_s = tree["rounds"][-1]["end_s"]
+    recorder = {key: tree[key] for key in ("result", "totals", "in_flight")}
+    return tree | {"strategy": strategy, "end_s": end_s, "recorder": recorder}
 
 
 def _is_array(node: dict[str, Any]) -> bool:
@@ -63,4 +77,4 @@ def _is_array(node: dict[str, Any]) -> bool:
 def elapsed_s(folder: Path) -> float:
     """The training time at which a resumed run goes on."""
     tree = load(folder)
-    return float(tree["rounds"][-1]["end_s"]) if tree and tree["rounds"] else 0.0
+    return float(tree["end_s"]) if tree else 0.0

@@ -1,15 +1,17 @@
-"""Who may write to a run's folder: one run at a time, and never over what is not its own."""
+"""The files of a run's folder, and who may write there: one run, over nothing that is not its own.
 
-import fcntl
-import os
+This is the part of the store that commands need before they import NumPy.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hybridflow_utils.errors import InputError
 
-TABLES = ROUNDS, TASKS, NETWORK = "rounds.csv", "tasks.csv", "network.jsonl"
-CHECKPOINT, MODEL = "checkpoint.safetensors", "model.safetensors"
+ROUNDS, TASKS, METRICS, NETWORK = "rounds.csv", "tasks.csv", "metrics.csv", "network.jsonl"
+TABLES = ROUNDS, TASKS, METRICS, NETWORK
+CHECKPOINT, MODEL, BEST = "checkpoint.safetensors", "model.safetensors", "best.safetensors"
 SUMMARY, REPORT = "summary.json", "report.html"
 NOTHING_TO_RESUME = "%s holds nothing to resume, so the run starts at round 1."
 
@@ -17,18 +19,20 @@ NOTHING_TO_RESUME = "%s holds nothing to resume, so the run starts at round 1."
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Make the folder and keep other runs out of it, until the end or this process's death."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(out / ".lock", blocking=False)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        lock = (out / ".lock").open("ab", buffering=0)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"{out}: another run is writing to this folder") from error
     except OSError as error:
         raise InputError(f"{out}: cannot be a run's folder: {error.strerror}") from error
-    os.register_at_fork(after_in_child=lock.close)  # A forked worker might outlive a kill.
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"{out}: another run is writing to this folder") from error
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def has_results(out: Path) -> bool:
@@ -39,6 +43,27 @@ def has_results(out: Path) -> bool:
     if any((out / name).exists() for name in (CHECKPOINT, MODEL, SUMMARY, REPORT)):
         return True
     return (out / ROUNDS).is_file() and len((out / ROUNDS).read_bytes().splitlines()) > 2
+
+
+def is_finished(out: Path) -> bool:
+    """Whether the run in `out` came to its end."""
+    return (out / SUMMARY).is_file()
+
+
+def admit(out: Path, resume: bool, mark: str, first: str = ROUNDS, *others: str) -> bool:
+    """Refuse a folder that a run may not write to. Return whether it has results to go on from.
+
+    The run writes the file `first`, which opens with `mark`, before any other, such as `others`.
+    """
+    if not has_results(out):
+        refuse_foreign(out / first, mark, *TABLES, BEST, *others)
+        return False
+    if not resume:
+        raise InputError(
+            f"{out} already holds results; go on from them (--resume, or resume=True), or choose "
+            "another folder"
+        )
+    return True
 
 
 def starts_with(path: Path, mark: str) -> bool:

@@ -1,34 +1,58 @@
 """What follows a round and need not hold up the next: evaluation, records and the checkpoint."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flwr.app import ArrayRecord, MetricRecord
+from flwr.app import MetricRecord
 
+from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.records import to_record
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
 from flserver.results import prometheus
-from flserver.results.rows import FORMAT, RoundRow, TaskRow, Totals, time_to_target, window_means
-from flserver.results.store import RunFolder
+from flserver.results.monitor import Monitor
+from flserver.results.rows import (
+    ALL_SITES,
+    FORMAT,
+    SERVER,
+    MetricRow,
+    RoundRow,
+    TaskRow,
+    Totals,
+    metric_rows,
+    window_means,
+)
+from flserver.results.store import RunStore
+from flserver.results.summary import Summary
 
-Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+log = logging.getLogger(__name__)
+
+Evaluate = Callable[[int, Arrays], MetricRecord | None]
+OnRound = Callable[[RoundRow, Arrays, MetricRecord], None]
+
+#: A run has diverged if its weights end this many times larger than after its first round.
+MOST_WEIGHT_GROWTH = 1e6
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A finished round, before its model is evaluated."""
+class FinishedRound:
+    """A round before the server has evaluated its model."""
 
     row: RoundRow
     model: Arrays
     ended: list[TaskRow]
     in_flight: list[TaskRow]
+    metrics: list[MetricRow]
     network: dict[str, Any] | None
+    #: What the checkpoint holds of the round loop.
     state: dict[str, Any]
+    #: Whether every source of metrics has had its turn.
+    fully_evaluated: bool = True
 
 
 class Recorder:
@@ -36,118 +60,175 @@ class Recorder:
 
     def __init__(
         self,
-        model: Arrays,
         config: TrainingConfig,
+        examples_key: str,
         evaluate: Evaluate | None,
-        folder: RunFolder | None,
-        on_round: Callable[[RoundRow], None] | None,
+        on_round: OnRound | None,
+        store: RunStore | None,
         inline: bool,
     ) -> None:
-        self.model = model
+        self.model: Arrays = {}
         self.rounds: list[RoundRow] = []
-        self._config, self._evaluate, self._folder = config, evaluate, folder
+        self._config, self._evaluate, self._store = config, evaluate, store
         self._on_round, self._inline = on_round, inline
+        self._monitor = Monitor(config, examples_key)
         self._totals = Totals()
         self._in_flight: list[TaskRow] = []
+        self._first_norm: float | None = None
         self._worker = ThreadPoolExecutor(1, "recorder")
         self._pending: Future[None] | None = None
-        self._reached = False
-        if folder and (saved := folder.saved):
-            self.model = saved["result"]
-            self.rounds = [RoundRow(**row) for row in saved["rounds"]]
-            self._totals = Totals(**saved["totals"])
-            self._in_flight = [TaskRow(**row) for row in saved["in_flight"]]
-            self._reached = self._time_to_target() is not None
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The monitor goes over the past rounds again, since its settings may have changed."""
+        assert self._store
+        self.model, self._totals = state["result"], Totals(**state["totals"])
+        self._in_flight = [TaskRow(**row) for row in state["in_flight"]]
+        self._first_norm = state.get("first_norm")
+        self.rounds = self._store.past_rounds()
+        written_in, latest = defaultdict(list), 0
+        for metric in self._store.past_metrics():
+            latest = max(latest, metric.round)  # A late site's row came with a later round.
+            written_in[latest].append(metric)
+        for row in self.rounds:
+            self._monitor.observe(row.round, row.end_s, written_in[row.round])
 
     def begin(self) -> None:
-        if self._folder:
-            self._folder.begin()
+        if self._store:
+            self._store.begin()
         self._close_tasks()
 
-    def reached_target(self) -> bool:
-        """Whether an evaluated round has reached the target. Raises what its writing raised."""
+    def stops(self) -> bool:
+        """Whether a recorded round has ended the run. Raises what its writing raised."""
         if self._pending and self._pending.done():
             self.settle()
-        return self._reached
+        return self._monitor.stops
 
     def settle(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
-    def add(self, entry: Entry) -> None:
+    def add(self, finished: FinishedRound) -> None:
         self.settle()
-        if self._reached:
+        if self._monitor.stops:
             return
         if self._inline:
-            self._write(entry)
+            self._write(finished)
         else:
-            self._pending = self._worker.submit(self._write, entry)
+            self._pending = self._worker.submit(self._write, finished)
 
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _write(self, entry: Entry) -> None:
-        scores = self._evaluate and self._evaluate(entry.row.round, to_record(entry.model))
-        row = replace(entry.row, accuracy=_score(scores, "accuracy"), loss=_score(scores, "loss"))
-        if self._config.target_accuracy and scores and "accuracy" not in scores:
-            raise RunError(f"a target is set, but evaluation gives no 'accuracy': {list(scores)}")
+    def _write(self, finished: FinishedRound) -> None:
+        number, model = finished.row.round, finished.model
+        scores = self._evaluate(number, model) if self._evaluate else None
+        rows = [*metric_rows(number, SERVER, scores), *finished.metrics]
+        metrics = _by_name([metric for metric in rows if metric.round == number])
+        row = replace(
+            finished.row, accuracy=_score(metrics, "accuracy"), loss=_score(metrics, "loss")
+        )
+        is_best = self._monitor.observe(number, row.end_s, rows)
         self.rounds.append(row)
-        self.model, self._in_flight = entry.model, entry.in_flight
-        self._totals = self._totals.plus(entry.ended)
-        if self._folder:
-            state = entry.state | {
-                "result": entry.model,
-                "rounds": [vars(past) for past in self.rounds],
-                "totals": vars(self._totals),
-                "in_flight": [vars(task) for task in entry.in_flight],
-            }
-            self._folder.add_round(row, entry.ended, entry.network, state)
-        self._reached = self._time_to_target() is not None
-        prometheus.observe_round(row, entry.ended)
+        self.model, self._in_flight = model, finished.in_flight
+        self._totals = self._totals.plus(finished.ended)
+        self._first_norm = self._first_norm or arrays.norm(arrays.weights(model).values())
+        if self._store:
+            if is_best:
+                self._store.keep_best(model)
+            self._store.add_tasks(finished.ended)
+            self._store.add_metrics(rows)
+            self._store.add_round(
+                row, finished.network, finished.state | {"recorder": self._state()}
+            )
+        prometheus.observe_round(row, finished.ended)
+        _log_round(row, rows)
         if self._on_round:
-            self._on_round(row)
+            self._on_round(row, model, metrics)
+        if finished.fully_evaluated and (
+            scores or not self._evaluate or number == self._config.rounds
+        ):
+            self._monitor.require_metric(rows)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "result": self.model,
+            "totals": vars(self._totals),
+            "in_flight": [vars(task) for task in self._in_flight],
+            "first_norm": self._first_norm,
+        }
 
     def _close_tasks(self) -> None:
         """Record the tasks that were in flight at the last round's end, and never will finish."""
         self._totals = self._totals.plus(self._in_flight)
-        if self._folder:
-            self._folder.add_tasks(self._in_flight)
+        if self._store:
+            self._store.add_tasks(self._in_flight)
         self._in_flight = []
 
-    def _curve(self) -> list[tuple[float, float | None]]:
-        return [(row.end_s, row.accuracy) for row in self.rounds]
+    def _divergence(self) -> str | None:
+        first, last = self._first_norm or 0, arrays.norm(arrays.weights(self.model).values())
+        has_grown = first and last > MOST_WEIGHT_GROWTH * max(first, 1)
+        growth = f"the weights' norm went from {first:.3g} to {last:.3g}" if has_grown else None
+        return self._monitor.divergence() or growth
 
-    def _time_to_target(self) -> float | None:
-        config = self._config
-        return time_to_target(self._curve(), config.target_accuracy, config.target_window)
-
-    def finish(self, facts: dict[str, Any]) -> dict[str, Any]:
-        """Write the final model and the summary, and return the summary."""
+    def finish(self, evaluation_bytes: int, **facts: Any) -> Summary:
+        """Write the final model and the summary. Raises RunError if the run has diverged."""
         self._close_tasks()
-        totals, last = self._totals, self.rounds[-1]
-        means = window_means(self._curve(), self._config.target_window)
-        summary = {"format": FORMAT, **facts} | {
-            "rounds": last.round,
-            "final_accuracy": last.accuracy,
-            "best_accuracy": max((mean for _, mean in means), default=None),
-            "target_accuracy": self._config.target_accuracy,
-            "time_to_target_s": self._time_to_target(),
-            "mean_round_s": last.end_s / last.round,
-            "comm_mae_s": _mean(totals.comm_error_s, totals.comm_count),
-            "compute_mae_s": _mean(totals.compute_error_s, totals.compute_count),
-            "bytes_sent": totals.bytes_sent,
-            "updates_refused": totals.refused,
-            "tasks_failed": totals.failed,
-        }
-        if self._folder:
-            self._folder.finish(self.model, summary)
+        monitor, totals, last = self._monitor, self._totals, self.rounds[-1]
+        if sign := self._divergence():
+            best = f"; best.safetensors is round {monitor.best_round}'s model"
+            raise RunError(
+                f"training diverged: {sign}. Lower the clients' learning rate"
+                + (best if self._store and monitor.best_round else "")
+            )
+        curve = [(row.end_s, row.accuracy) for row in self.rounds]
+        means = window_means(curve, self._config.target_window)
+        summary = Summary(
+            format=FORMAT,
+            rounds=last.round,
+            final_accuracy=last.accuracy,
+            best_accuracy=max((mean for _, mean in means), default=None),
+            monitor=monitor.metric and "/".join(monitor.metric),
+            best_round=monitor.best_round,
+            best_value=monitor.best_value,
+            target_accuracy=self._config.target_accuracy,
+            time_to_target_s=monitor.time_to_target_s,
+            mean_round_s=last.end_s / last.round,
+            comm_mae_s=_mean(totals.comm_error_s, totals.comm_count),
+            compute_mae_s=_mean(totals.compute_error_s, totals.compute_count),
+            bytes_sent=totals.bytes_sent + evaluation_bytes,
+            updates_refused=totals.refused,
+            tasks_failed=totals.failed,
+            **facts,
+        )
+        if self._store:
+            self._store.finish(self.model, summary)
         return summary
 
 
-def _score(scores: MetricRecord | None, key: str) -> float | None:
-    value = scores.get(key) if scores else None
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+def _by_name(rows: Sequence[MetricRow]) -> MetricRecord:
+    """Each metric as `SOURCE/NAME`. The server's, or else that of all sites, is also `NAME`."""
+    overall = {
+        r.name: r.value for source in (ALL_SITES, SERVER) for r in rows if r.source == source
+    }
+    return MetricRecord({**overall, **{f"{row.source}/{row.name}": row.value for row in rows}})
+
+
+def _log_round(row: RoundRow, rows: Sequence[MetricRow]) -> None:
+    overall = [m for m in rows if m.source in (SERVER, ALL_SITES) and "[" not in m.name][:8]
+    log.info(
+        "round %d took %.1f s and waited for %d of %d clients%s",
+        row.round,
+        row.duration_s,
+        row.n_sync,
+        row.n_sync + row.n_async,
+        "".join(f", {metric.source}/{metric.name} {metric.value:.4g}" for metric in overall),
+    )
+
+
+def _score(metrics: MetricRecord, key: str) -> float | None:
+    value = metrics.get(key)
+    return round(value, 6) if isinstance(value, float) and math.isfinite(value) else None
 
 
 def _mean(total: float, count: int) -> float | None:

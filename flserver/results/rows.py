@@ -1,11 +1,13 @@
 """The rows of a run's tables, and the figures drawn from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
-FORMAT = 1
+FORMAT = 2
+#: The sources in metrics.csv that are no site, and what marks a metric of training there.
+SERVER, ALL_SITES, TRAINING = "server", "all", "train/"
 
 TaskOutcome = Literal["merged", "dropped", "refused", "failed", "unfinished"]
 
@@ -42,6 +44,34 @@ class TaskRow:
     outcome: TaskOutcome = "unfinished"
     s2c_bytes: int = 0
     c2s_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class MetricRow:
+    """A line of metrics.csv."""
+
+    round: int
+    source: str
+    name: str
+    value: float
+
+
+def metric_rows(
+    number: int, source: str, metrics: Mapping[str, Any] | None, prefix: str = ""
+) -> list[MetricRow]:
+    """A row for each number. Those of a list are named `NAME[0]` and so on."""
+    rows = []
+    for name, value in (metrics or {}).items():
+        parts = enumerate(value) if isinstance(value, list) else [(None, value)]
+        for index, part in parts:
+            suffix = "" if index is None else f"[{index}]"
+            rows.append(MetricRow(number, source, f"{prefix}{name}{suffix}", float(part)))
+    return rows
+
+
+def site_source(site: str) -> str:
+    """A site's name as a source, which a site called `server` or `all` would be mistaken for."""
+    return f"site {site}" if site in (SERVER, ALL_SITES) else site
 
 
 @dataclass(frozen=True)

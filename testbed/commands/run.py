@@ -36,7 +36,7 @@ def run(
     CONFIG is a YAML file, or a bundled scenario such as demo, e1, e1-small or e1-medium. Each
     KEY=VALUE changes one setting, as in network.backend=sim.
     """
-    from flserver.results.layout import NOTHING_TO_RESUME, has_results
+    from flserver.results.layout import NOTHING_TO_RESUME, has_results, is_finished
     from testbed import config as configs
     from testbed import folder
 
@@ -49,7 +49,7 @@ def run(
         experiment = configs.load(config, [*overrides, "network.backend=sim"])
     default = Path("runs", configs.find(config).stem)
     if out is None and resume and (out := folder.home_of(configs.find(config))):
-        is_unfinished = has_results(default) and not folder.is_finished(default)
+        is_unfinished = has_results(default) and not is_finished(default)
         if is_unfinished and not default.samefile(out):
             raise InputError(
                 f"--resume could mean the run in {out} or the unfinished one in {default}; "

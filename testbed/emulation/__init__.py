@@ -1,14 +1,13 @@
 """The `mininet` backend: the real controller, server and clients on an emulated network."""
 
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from flserver.errors import RunError
+from flserver.results.summary import Summary, read_summary
 from hybridflow_utils.errors import InputError
 from mininet_topos import links, sandbox, topology
 from mininet_topos.linux import EmulationError
@@ -43,25 +42,25 @@ def run(config: Experiment, out: Path, resume: bool, quiet: bool) -> None:
     finally:
         Console().show_cursor()  # A server that is killed leaves its progress bar's cursor hidden.
     longest_ms = max((link.latency_ms for link in layout.links.values()), default=0.0)
-    for caveat in caveats(json.loads((out / "summary.json").read_bytes()), longest_ms):
+    for caveat in caveats(read_summary(out), longest_ms):
         print(f"Warning: {caveat}", file=sys.stderr)
 
 
-def caveats(summary: dict[str, Any], longest_delay_ms: float = 0.0) -> Iterator[str]:
+def caveats(summary: Summary, longest_delay_ms: float = 0.0) -> Iterator[str]:
     """Each way in which this machine, and not the config, set a run's times."""
-    if summary["cpu_bound"]:
+    if summary.cpu_bound:
         yield (
             "the CPU, not the links, set this run's times. Leave the machine idle, scale "
             "network.capacity_mbps (or network.scale) and model.wire_bytes down together, or set "
             "network.mtu=9000"
         )
-    if longest_delay_ms >= LONG_DELAY_MS and not summary["netem"]:
+    if longest_delay_ms >= LONG_DELAY_MS and not summary.netem:
         yield (
             f"this kernel has no netem, so links of up to {longest_delay_ms:.0f} ms ran with no "
             "delay; network.backend=sim keeps it"
         )
-    if summary["tasks_overran"]:
-        yield f"{summary['tasks_overran']} tasks trained for longer than client.compute_s states"
+    if summary.tasks_overran:
+        yield f"{summary.tasks_overran} tasks trained for longer than client.compute_s states"
 
 
 def _supervise(job_json: str) -> None:

@@ -17,6 +17,7 @@ FAULTS = {
     "cpu_bound": "The CPU, not the links, set the times of",
     "tasks_overran": "Training overran its stated time in",
     "updates_refused": "Updates were refused in",
+    "steps_undone": "The server undid a step, and trained a round again, in",
     "tasks_failed": "Tasks failed in",
     "controller_faults": "Requests to the controller failed in",
     "rounds_unrouted": "Some rounds ran without the controller's routes in",

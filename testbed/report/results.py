@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ConfigDict
 
-from flserver.results.rows import FORMAT, time_to_target, window_means
-from hybridflow_utils.config_files import MAX_FILE_BYTES, read_config, read_json, validate
+from flserver.results.layout import is_finished
+from flserver.results.rows import time_to_target, window_means
+from flserver.results.summary import Summary, read_summary
+from hybridflow_utils.config_files import read_config, validate
 from hybridflow_utils.errors import InputError
 from testbed import entry, outline
 from testbed.config import SECTIONS, Experiment
 from testbed.entry import Entry
-from testbed.folder import is_finished
 from testbed.keypaths import ABSENT, Key, get, leaves, split
 from testbed.outline import Outline
 
@@ -29,35 +29,9 @@ PRECISION = 1e-6
 #: Settings that say how to use the machine or when to stop, and change no round of a run.
 NEUTRAL_KEYS = {
     *("client.workers", "training.rounds", "training.max_time_s", "training.target_accuracy"),
-    *("training.client_wait_s", "training.metrics_port"),
+    *("training.client_wait_s", "training.metrics_port", "training.max_examples_ratio"),
     *("controller.listen", "controller.metrics_host", "controller.metrics_port"),
 }
-
-
-class Summary(BaseModel):
-    """What a report uses of summary.json. Its other figures go to results.csv."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
-
-    format: int = FORMAT
-    method: str
-    backend: str | None = None
-    seed: int = 0
-    codec: Any = None
-    link_capacities: str | None = None
-    clients: int | None = None
-    target_accuracy: float | None = None
-    time_to_target_s: float | None = None
-    mean_round_s: float | None = None
-    comm_mae_s: float | None = None
-    compute_mae_s: float | None = None
-    bytes_sent: float | None = None
-    cpu_bound: bool = False
-    tasks_overran: int = 0
-    updates_refused: int = 0
-    tasks_failed: int = 0
-    controller_faults: int = 0
-    rounds_unrouted: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +167,7 @@ def same_target(one: float | None, other: float | None) -> bool:
 def read_run(folder: Path, name: str | None = None) -> Run:
     """Read one run's folder. Without `name`, the run is called by its method and seed."""
     config = read_config(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
-    summary = _read_summary(folder / "summary.json") if is_finished(folder) else None
+    summary = read_summary(folder) if is_finished(folder) else None
     rounds = _read_table(folder / "rounds.csv", ROUND_COUNTS, ["accuracy"], [])
     if rounds.empty:
         raise InputError(f"{folder / 'rounds.csv'}: holds no finished round")
@@ -219,13 +193,6 @@ def _defaults() -> dict[str, Any]:
 def _setting(config: dict[str, Any], dotted: str) -> Any:
     value = get(config, split(dotted))
     return None if value is ABSENT else value
-
-
-def _read_summary(path: Path) -> Summary:
-    content = read_json(path, MAX_FILE_BYTES)
-    if isinstance(written := get(content, ("format",)), int) and written > FORMAT:
-        raise InputError(f"{path}: has format {written}, and this release reads up to {FORMAT}")
-    return validate(Summary, content, str(path))
 
 
 def _summary_so_far(folder: Path, config: dict[str, Any], rounds: pd.DataFrame) -> Summary:

@@ -4,10 +4,9 @@ from typing import Any
 
 import pandas as pd
 
+from flserver.config import LEAST_DEADLINE_S
 from testbed.report.results import PHASES
 
-#: No round has an earlier deadline, unless `training.deadline_s` sets one.
-LEAST_DEADLINE_S = 300.0
 #: The tables' rounding, and the little by which measured phases may overlap.
 SLACK_S = 0.01
 

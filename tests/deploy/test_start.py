@@ -68,7 +68,7 @@ def evaluating_app(key="first", gate=None):
 
 
 @pytest.mark.parametrize("other", ["evaluates", "cannot", "hangs", "reports other metrics"])
-def test_clients_evaluate_the_final_model_and_none_can_lose_it(other):
+def test_clients_evaluate_each_round_and_none_can_lose_the_model(other):
     gate = threading.Event()
     apps = {
         "evaluates": evaluating_app(),
@@ -79,12 +79,13 @@ def test_clients_evaluate_the_final_model_and_none_can_lose_it(other):
     with StreamGrid("127.0.0.1:0") as grid:
         streams.serve(grid.address, "a", evaluating_app())
         streams.serve(grid.address, "b", apps[other])
-        deadline_s = 10 if other == "hangs" else streams.PATIENCE_S
+        deadline_s = 4 if other == "hangs" else streams.PATIENCE_S
         options = {"evaluate_config": ConfigRecord({"times": 10}), "deadline_s": deadline_s}
         result = deploy.start(FedAvg(), grid, streams.model(), 2, method="smartflow", **options)
         gate.set()
     assert first_weight(2, result.arrays)["first"] == 2
-    expected = {} if other == "reports other metrics" else {2: MetricRecord({"first": 20.0})}
+    odd = other == "reports other metrics"
+    expected = {n: MetricRecord({} if odd else {"first": 10.0 * n}) for n in (1, 2)}
     assert result.evaluate_metrics_clientapp == expected
 
 

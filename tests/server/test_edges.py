@@ -34,13 +34,13 @@ def test_a_round_that_is_tried_again_samples_anew():
     grid = ScriptedGrid(a=Client(), b=Client(), c=Client(), broken=Client(tamper=die))
     strategy = {"name": "FedAvg", "args": {"fraction_train": 0.25}}
     summary = run(grid, rounds=20, strategy=strategy).summary
-    assert summary["rounds"] == 20
-    assert summary["tasks_failed"] > 0
+    assert summary.rounds == 20
+    assert summary.tasks_failed > 0
 
 
 def test_the_gate_does_not_wait_for_an_overdue_client():
     grid = ScriptedGrid(a=Client(1), hangs=Client(1e9))
-    assert [row.duration_s for row in run(grid, "fedasync", rounds=3).rounds] == [300, 2, 2]
+    assert [row.duration_s for row in run(grid, "fedasync", rounds=3).rounds] == [3600, 2, 2]
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -50,14 +50,14 @@ def test_the_gate_follows_a_warm_up_from_zero(count):
 
     grid = ScriptedGrid(**{f"c{n}": Client(tamper=warm_up) for n in range(count)})
     outcome = run(grid, rounds=10, strategy={"name": "FedAvg"})
-    assert outcome.summary["final_accuracy"] > 0.98
+    assert outcome.summary.final_accuracy > 0.98
 
 
 @pytest.mark.parametrize(("good", "bad"), [("abc", "yz"), ("a", "z")])
 def test_repeating_an_absurd_update_does_not_wear_the_gate_down(good, bad):
     clients = {name: Client() for name in good} | {name: Client(20, goal=1e4) for name in bad}
     summary = run(ScriptedGrid(**clients), "smartflow", rounds=10).summary
-    assert summary["updates_refused"] == 10 * len(bad)
+    assert summary.updates_refused == 10 * len(bad)
 
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
@@ -69,7 +69,7 @@ def test_an_absurd_count_is_refused(count, codec):
     grid = ScriptedGrid(a=Client(), b=Client(), bad=Client(tamper=spoil))
     outcome = run(grid, rounds=2, codec=codec)
     # With a codec, the client's own mod is the first to meet a NaN.
-    assert outcome.summary["updates_refused"] + outcome.summary["tasks_failed"] == 2
+    assert outcome.summary.updates_refused + outcome.summary.tasks_failed == 2
     assert from_record(outcome.arrays)["bn.num_batches_tracked"] == 2 * 2**40
 
 
@@ -92,4 +92,4 @@ def test_a_model_keeps_its_types_and_names_across_a_resume(tmp_path, dtype, code
     ]
     assert final["w"].mean() == pytest.approx(1, abs=0.05)
     assert (final["échelle 重"], list(final["mask"])) == (pytest.approx(0.5, abs=0.01), [1, 0])
-    assert outcome.summary["updates_refused"] == outcome.summary["tasks_failed"] == 0
+    assert outcome.summary.updates_refused == outcome.summary.tasks_failed == 0

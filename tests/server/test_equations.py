@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from flserver.aggregation import staleness
 from flserver.aggregation.importance import Importance
-from flserver.methods.tuned import split_where_it_pays
 from flserver.partition import async_penalties, partition
 from flserver.update import Forecast
 from hybridflow_utils.errors import InputError
@@ -98,9 +97,3 @@ def test_collective_alpha_and_mix():
     alpha = staleness.collective_alpha(100, 300, [0.8, 0.4], 0.8)
     assert alpha == pytest.approx(0.1875)
     assert staleness.mix({"w": np.array(2.0)}, {"w": np.array(10.0)}, alpha)["w"] == 3.5
-
-
-def test_tuned_cuts_a_tail_and_nothing_else():
-    spread = {f"c{n:02}": 20 + n / 5 for n in range(15)}
-    assert split_where_it_pays(spread).asynchronous == []
-    assert split_where_it_pays(spread | {"x": 60, "y": 61}).asynchronous == ["x", "y"]

@@ -11,14 +11,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flcommon.records import from_record
+from flcommon.records import from_record, to_record
+from flserver.config import TrainingConfig
 from flserver.errors import RunError
+from flserver.results import checkpoint
+from flserver.training import App
 from hybridflow_utils.errors import InputError
-from tests.support.scripted import Client, ScriptedGrid, run
+from tests.support.scripted import Client, ScriptedGrid, first_model, run, train
 
 
 def grid():
     return ScriptedGrid(a=Client(goal=0.2), b=Client(goal=1.1), c=Client(goal=1.7))
+
+
+class Killed(Exception):
+    pass
+
+
+def kill_after(number):
+    def on_round(row):
+        if row.round == number:
+            raise Killed
+
+    return on_round
+
+
+def checkpoint_bytes(out):
+    return (out / "checkpoint.safetensors").stat().st_size
 
 
 def assert_same(one, other):
@@ -31,6 +50,7 @@ def assert_same(one, other):
     ("method", "settings"),
     [
         ("tuned", {}),
+        ("diloco", {}),
         ("hybridflow", {}),
         ("hybridflow", {"codec": "int8"}),
         ("smartflow", {"strategy": {"name": "FedAdam"}}),
@@ -40,28 +60,71 @@ def assert_same(one, other):
 def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, method, settings):
     whole = run(grid(), method, rounds=7, out=tmp_path / "whole", **settings)
     clients = grid()
-    run(clients, method, rounds=3, out=tmp_path / "parts", **settings)
+    with pytest.raises(Killed):
+        run(clients, method, rounds=7, out=tmp_path / "parts", on_round=kill_after(3), **settings)
     parts = run(clients, method, rounds=7, out=tmp_path / "parts", resume=True, **settings)
     assert_same(parts, whole)
     assert parts.summary == whole.summary
-    for name in ("rounds.csv", "tasks.csv"):
+    for name in ("rounds.csv", "tasks.csv", "metrics.csv", "best.safetensors"):
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
-@pytest.mark.parametrize("failing_write", range(14))
-def test_a_full_disk_at_any_write_loses_no_finished_round(tmp_path, monkeypatch, failing_write):
-    writes = itertools.count()
+def test_a_task_in_flight_at_a_kill_is_on_record_once_and_given_again(tmp_path):
+    def with_slow():
+        return ScriptedGrid(a=Client(10), b=Client(10), c=Client(10), slow=Client(45))
+
+    with pytest.raises(Killed):
+        run(with_slow(), rounds=9, out=tmp_path, on_round=kill_after(3))
+    run(with_slow(), rounds=9, out=tmp_path, resume=True)
+    with (tmp_path / "tasks.csv").open(newline="") as file:
+        slow = [(r["round"], r["outcome"]) for r in csv.DictReader(file) if r["client"] == "slow"]
+    assert slow == [("1", "merged"), ("2", "unfinished"), ("4", "merged"), ("8", "unfinished")]
+
+
+def test_a_full_disk_at_any_write_loses_no_finished_round(tmp_path, monkeypatch):
+    """Each write fails in turn, until a run has fewer writes than that."""
+    whole = run(grid(), rounds=3)
 
     def fsync(_):
-        if next(writes) == failing_write:
+        if next(writes_left) == 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(RunError, match="No space left"):
-        run(grid(), rounds=3, out=tmp_path)
-    assert not list(tmp_path.glob("*.draft"))
-    assert_same(run(grid(), rounds=3, out=tmp_path, resume=True), run(grid(), rounds=3))
-    assert len((tmp_path / "tasks.csv").read_text().splitlines()) == 1 + 9
+    for failing in itertools.count():
+        writes_left, out, recorded = itertools.count(failing, -1), tmp_path / str(failing), []
+        try:
+            run(grid(), rounds=3, out=out, on_round=recorded.append)
+            break
+        except RunError as error:
+            assert "No space left" in str(error)
+        assert not list(out.glob("*.draft"))
+        clients = grid()
+        assert_same(run(clients, rounds=3, out=out, resume=True), whole)
+        assert len(clients.clients[2][1].seen) == 3 - len(recorded)
+        assert len((out / "tasks.csv").read_text().splitlines()) == 1 + 9
+    assert failing > 3, "no round's write was made to fail"
+
+
+def test_a_checkpoint_does_not_grow_with_the_run(tmp_path):
+    sizes = []
+    run(
+        grid(),
+        rounds=200,
+        out=tmp_path,
+        on_round=lambda _: sizes.append(checkpoint_bytes(tmp_path)),
+    )
+    assert sizes[-1] < sizes[9] + 200
+
+
+def test_a_resume_refuses_other_data(tmp_path):
+    def train_on(digest, rounds):
+        app = App(to_record(first_model()), data_digest=digest)
+        return train(grid(), app, "tuned", TrainingConfig(rounds=rounds), tmp_path, resume=True)
+
+    train_on("before", 1)
+    with pytest.raises(InputError, match="the data has changed"):
+        train_on("after", 2)
+    assert train_on("before", 2).summary.rounds == 2
 
 
 def test_a_checkpoint_that_the_disk_refuses_halfway_leaves_the_last_one(tmp_path):
@@ -130,10 +193,16 @@ def test_a_format_1_folder_resumes(tmp_path, method):
     """Each stored folder is three rounds of `grid()`. Never write them again."""
     folder = shutil.copytree(Path(__file__).with_name("format-1") / method, tmp_path / "run")
     stored = (folder / "rounds.csv").read_bytes()
-    resumed, whole = (
-        run(grid(), method, rounds=6, out=folder, resume=True),
-        run(grid(), method, rounds=6),
-    )
+    clients, saved = grid(), checkpoint.load(folder)
+    resumed = run(clients, method, rounds=6, codec="none", out=folder, resume=True)
     assert (folder / "rounds.csv").read_bytes().startswith(stored)
-    accuracies = [[row.accuracy for row in outcome.rounds[3:]] for outcome in (resumed, whole)]
-    assert accuracies[0] == pytest.approx(accuracies[1], abs=0.01)
+    assert np.array_equal(clients.clients[2][1].seen[0]["w"], saved["model"]["w"])
+    with (folder / "metrics.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["name"] == "accuracy"]
+    assert [round(float(row["value"]), 6) for row in rows] == [r.accuracy for r in resumed.rounds]
+    accuracies = [row.accuracy for row in resumed.rounds[3:]]
+    if method == "hybridflow":  # with its momentum
+        assert accuracies == pytest.approx([0.158, 0.4782, 0.97272], abs=1e-4)
+    else:  # Each plain step halves the distance to the goal.
+        start = abs(1 - saved["model"]["w"].mean())
+        assert accuracies == pytest.approx([1 - start / 2**n for n in (1, 2, 3)], abs=0.01)

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from flcommon.records import from_record, to_record
-from flserver.config import TrainingConfig
+from flcommon.records import from_record
 from flserver.errors import RunError
 from flserver.methods import METHODS
-from flserver.training import train
+from flserver.methods.hybridflow import HybridFlow
 from hybridflow_utils.errors import InputError
 from sdn_protocol.client import NoReplyError
 from sdn_protocol.messages import EstimateReply, Snapshot
-from tests.support.scripted import Client, ScriptedGrid, run
+from tests.support.scripted import Client, ScriptedGrid, run, train_with
 
 PLAIN = {"name": "FedAvg"}
 
@@ -68,7 +67,7 @@ def advised(oracle):
 def test_every_method_learns_and_keeps_buffers_sound(method, codec):
     outcome = run(with_tail(), method, codec=codec, rounds=80, target_accuracy=0.97)
     model = from_record(outcome.arrays)
-    assert outcome.summary["time_to_target_s"] == outcome.rounds[-1].end_s
+    assert outcome.summary.time_to_target_s == outcome.rounds[-1].end_s
     assert mean_weight(outcome) == pytest.approx(1, abs=0.03)
     assert (model["bn.running_var"] >= 0).all()
     assert model["bn.num_batches_tracked"].dtype == np.int64
@@ -113,15 +112,16 @@ def test_redispatch_and_reports(tmp_path):
 def test_who_is_waited_for(tmp_path, method, seconds, outcome):
     oracle = Oracle(a=10, b=10, c=10, slow=25)
     result = run(with_tail(), method, rounds=4, out=tmp_path, **advised(oracle))
-    assert result.summary["mean_round_s"] == seconds
+    assert result.summary.mean_round_s == seconds
     assert tasks(tmp_path, "slow")[0]["outcome"] == outcome
 
 
-def test_a_first_task_in_flight_has_its_compute_time_left(caplog):
+def test_a_first_task_in_flight_has_its_compute_time_left(monkeypatch):
     """Its transfers should take 8 s and the others computed for 5, so 3 s are left after 10."""
-    with caplog.at_level("INFO"):
-        run(with_tail(), rounds=2, **advised(Oracle(a=10, b=10, c=10, slow=16)))
-    assert "round 2: slow is asynchronous: it needs 16.0 s (wait 3.0," in caplog.text
+    seen, split = [], HybridFlow.split
+    monkeypatch.setattr(HybridFlow, "split", lambda self, f: seen.append(f) or split(self, f))
+    run(with_tail(), rounds=2, **advised(Oracle(a=10, b=10, c=10, slow=16)))
+    assert (seen[1]["slow"].wait_s, seen[1]["slow"].completion_s) == pytest.approx((3, 16))
 
 
 def test_history_ignores_the_estimates():
@@ -175,12 +175,23 @@ def test_fedcompass_makes_unequal_clients_arrive_together(tmp_path):
     assert float(tasks(tmp_path, "c")[-2]["compute_s"]) <= 5
 
 
-@pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedMedian", "FedAdam", "FedYogi", "Krum"])
+@pytest.mark.parametrize(
+    ("name", "splits"),
+    [
+        ("FedAvg", ["hybridflow", "tuned"]),
+        ("FedProx", ["hybridflow", "tuned"]),
+        ("FedAdam", ["hybridflow"]),
+        ("FedYogi", ["hybridflow"]),
+        ("FedMedian", []),
+        ("Krum", []),
+    ],
+)
 @pytest.mark.parametrize("method", ["hybridflow", "tuned"])
-def test_stock_strategies_are_stage_one(name, method):
-    outcome = run(with_tail(), method, rounds=200, target_accuracy=0.9, strategy={"name": name})
-    assert outcome.summary["time_to_target_s"] is not None
-    assert sum(row.n_merged_late for row in outcome.rounds) or outcome.summary["rounds"] < 5
+def test_stock_strategies_are_stage_one(name, splits, method):
+    grid = ScriptedGrid(a=Client(10, 0.95), b=Client(10), c=Client(10, 1.3), slow=Client(25))
+    outcome = run(grid, method, rounds=100, strategy={"name": name})
+    assert outcome.summary.best_accuracy > 0.9
+    assert any(row.n_merged_late for row in outcome.rounds) == (method in splits)
 
 
 def test_a_strategy_samples_the_clients():
@@ -195,7 +206,7 @@ def test_a_strategy_samples_the_clients():
 
 def test_an_unreachable_client_is_not_waited_for_and_not_lost():
     outcome = run(with_tail(), "tuned", rounds=3, **advised(Oracle(a=10, b=10, c=10)))
-    assert [(row.n_async, row.n_merged_late) for row in outcome.rounds] == [(1, 0), (1, 0), (1, 1)]
+    assert [(row.n_async, row.n_merged_late) for row in outcome.rounds] == [(1, 0), (1, 0), (0, 1)]
 
 
 def test_the_server_leaves_a_dead_controller_and_returns(tmp_path):
@@ -221,8 +232,8 @@ def test_a_round_ends_at_its_deadline_and_the_client_is_taken_back():
 
 def test_a_task_that_never_ends_is_given_up(tmp_path):
     grid = ScriptedGrid(a=Client(10), b=Client(10), lost=Client(1e9))
-    outcome = run(grid, rounds=310, out=tmp_path)
-    assert outcome.rounds[0].duration_s == 300
+    outcome = run(grid, rounds=40, deadline_s=30, out=tmp_path)
+    assert [row.duration_s for row in outcome.rounds[:2]] == [30, 10]
     assert tasks(tmp_path, "lost")[0]["outcome"] == "failed"
 
 
@@ -233,7 +244,7 @@ def die(*_):
 @pytest.mark.parametrize("method", ["hybridflow", "tuned", "fedasync", "fedcompass"])
 def test_a_failing_client_does_not_stop_the_run(method):
     summary = run(with_tail(bad=Client(tamper=die)), method, rounds=4).summary
-    assert (summary["rounds"], summary["tasks_failed"]) == (4, 4)
+    assert (summary.rounds, summary.tasks_failed) == (4, 4)
 
 
 def test_the_run_fails_with_the_cause_when_nobody_can_train():
@@ -245,12 +256,8 @@ def test_the_run_fails_with_the_cause_when_nobody_can_train():
 
 def test_a_strategy_cannot_wait_for_ever():
     with pytest.raises(RunError, match="more than 1 clients"):
-        train(
-            ScriptedGrid(a=Client()),
-            to_record({"w": np.ones(1)}),
-            strategy=FedAvg(min_available_nodes=5),
-            config=TrainingConfig(client_wait_s=0.5),
-        )
+        strategy, grid = FedAvg(min_available_nodes=5), ScriptedGrid(a=Client())
+        train_with(strategy, grid, {"w": np.ones(1)}, client_wait_s=0.5)
 
 
 FAULTS = {
@@ -280,14 +287,51 @@ def test_an_unsound_update_is_refused(fault, method, seconds):
         return run(grid, method, rounds=5, **advised(Oracle(a=10, b=10, c=10)))
 
     spoiled, alone = train(lambda _, *parts: FAULTS[fault](*parts)), train(die)
-    assert spoiled.summary["updates_refused"] == alone.summary["tasks_failed"] > 0
+    assert spoiled.summary.updates_refused == alone.summary.tasks_failed > 0
     for name, array in from_record(alone.arrays).items():
         np.testing.assert_allclose(from_record(spoiled.arrays)[name], array, rtol=1e-6)
 
 
+@pytest.mark.parametrize("codec", ["none", "int4"])
+@pytest.mark.parametrize(
+    ("fault", "array"),
+    [
+        *((fault, "w") for fault in ("nan", "shape", "missing array", "text", "norm")),
+        *((fault, "bn.running_var") for fault in ("variance", "statistics")),
+    ],
+)
+def test_a_refusal_names_the_array(fault, array, codec, caplog):
+    bad = Client(30, tamper=lambda _, *parts: FAULTS[fault](*parts))
+    assert run(with_tail(bad=bad), "smartflow", rounds=1, codec=codec).summary.updates_refused == 1
+    assert f"'{array}'" in caplog.text
+
+
+@pytest.mark.parametrize("steps", [math.nan, math.inf, -3, [1, 2]])
+def test_one_clients_impossible_steps_do_not_end_a_fedcompass_run(steps):
+    odd = Client(1, tamper=lambda _, __, metrics: metrics.update(steps=steps))
+    assert run(with_tail(odd=odd), "fedcompass", rounds=30).summary.rounds == 30
+
+
+def test_diloco_takes_a_nesterov_step():
+    """The changes are 0.5 and then 0.1675, and each step is 0.7 (change + 0.9 velocity)."""
+    outcome = run(ScriptedGrid(a=Client()), "diloco", rounds=2)
+    first = 0.7 * 1.9 * 0.5
+    assert mean_weight(outcome) == pytest.approx(first + 0.7 * (0.1675 + 0.9 * (0.45 + 0.1675)))
+
+
+@pytest.mark.parametrize(
+    ("oracle", "marks"),
+    [(Oracle(a=1), (0, 0)), (Oracle(), (0, 3)), (Oracle(down=[2, 3], a=1), (2, 2))],
+    ids=["sound", "routes nobody", "dead"],
+)
+def test_a_useless_controller_leaves_its_mark(oracle, marks):
+    summary = run(ScriptedGrid(a=Client(20)), rounds=3, **advised(oracle)).summary
+    assert (summary.controller_faults, summary.rounds_unrouted) == marks
+
+
 def test_odd_metrics_and_unequal_sites_are_no_fault():
     odd = Client(examples=5000, tamper=lambda _, __, metrics: metrics.update(extra=[1, 2]))
-    assert run(with_tail(odd=odd), "smartflow", rounds=3).summary["updates_refused"] == 0
+    assert run(with_tail(odd=odd), "smartflow", rounds=3).summary.updates_refused == 0
 
 
 def test_a_reply_that_comes_twice_counts_once():

@@ -1,5 +1,6 @@
 """Flower's strategies as stage 1, and what its privacy wrappers promise."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ from flwr.serverapp import strategy as stock
 from flwr.supercore import privacy_accounting as accounting
 
 from flcommon.records import from_record
-from flserver.aggregation.strategy import Stage1
+from flserver.aggregation.stage1 import Stage1
 from hybridflow_utils.errors import InputError
 from tests.support.scripted import Client, ScriptedGrid, run, train_with
 
@@ -86,7 +87,7 @@ def test_nothing_is_released_with_too_few_updates_for_the_noise():
 
 def test_no_codec_rounds_an_update_that_its_client_has_clipped():
     strategy = ClientClipping(stock.FedAvg(), 0, CLIP, 3)
-    assert train_with(strategy, sites(), WEIGHTS, rounds=1).summary["codec"] == "none"
+    assert train_with(strategy, sites(), WEIGHTS, rounds=1).summary.codec == "none"
     with pytest.raises(InputError, match="clipping norm"):
         train_with(strategy, sites(), WEIGHTS, codec="int8")
 
@@ -136,9 +137,60 @@ def test_a_wrapper_in_a_config_is_refused_without_its_strategy():
 @pytest.mark.parametrize("codec", ["none", "int4"])
 @pytest.mark.parametrize("name", ["FedAdagrad", "FedTrimmedAvg", "MultiKrum", "Bulyan"])
 def test_the_other_strategies_learn(name, codec):
-    settings = {"rounds": 30, "target_accuracy": 0.51, "strategy": {"name": name}}
-    outcome = run(sites(d=Client(10)), codec=codec, **settings)
-    assert outcome.summary["final_accuracy"] > 0.5
+    """One plain step gives an accuracy of 0.5."""
+    outcome = run(
+        sites(d=Client(10)), codec=codec, rounds=150, target_accuracy=0.9, strategy={"name": name}
+    )
+    assert outcome.summary.final_accuracy > 0.9
+
+
+@pytest.mark.parametrize("method", ["hybridflow", "history", "drop", "tuned"])
+@pytest.mark.parametrize("kind", [stock.FedMedian, stock.Krum, stock.FedTrimmedAvg])
+@pytest.mark.parametrize("seconds", [1, 45])
+def test_no_update_goes_round_a_robust_strategy(method, kind, seconds):
+    grid = sites(d=Client(10), poisoner=Client(seconds, goal=-5.0))
+    outcome = train_with(kind(), grid, WEIGHTS, method, rounds=12, codec="none")
+    assert from_record(outcome.arrays)["w"].mean() == pytest.approx(1 - 0.5**12)
+
+
+def test_the_global_generator_is_left_as_it_was():
+    random.seed(5)
+    before = random.getstate()
+    run(sites(), rounds=2, strategy={"name": "FedAvg", "args": {"fraction_train": 0.7}})
+    assert random.getstate() == before
+
+
+def test_a_sample_too_small_for_the_noise_is_refused_at_once():
+    with pytest.raises(InputError, match=r"sized for 10 clients.* samples 3"):
+        train_with(ServerClipping(stock.FedAvg(), 1, CLIP, 10), sites(), WEIGHTS)
+
+
+def test_a_later_round_with_too_small_a_sample_is_not_released():
+    def leave(*_):
+        grid.clients[4][1].present = False
+
+    grid = ScriptedGrid(a=Client(), b=Client(), c=Client(tamper=leave))
+    outcome = train_with(ServerClipping(stock.FedAvg(), 0, CLIP, 3), grid, WEIGHTS, rounds=5)
+    assert moved(outcome) == pytest.approx(CLIP, rel=1e-3)
+
+
+def test_a_resume_keeps_a_new_clipping_norm(tmp_path):
+    for rounds, norm in ((1, CLIP), (2, 5 * CLIP)):
+        strategy = ServerClipping(stock.FedAvg(), 0, norm, 3)
+        outcome = train_with(strategy, sites(), WEIGHTS, out=tmp_path, resume=True, rounds=rounds)
+    assert moved(outcome) == pytest.approx(6 * CLIP, rel=1e-3)
+
+
+def test_a_resume_goes_on_from_an_adapted_clipping_norm(tmp_path):
+    def adapted_norm(out, *rounds):
+        for count in rounds:
+            strategy = stock.DifferentialPrivacyServerSideAdaptiveClipping(
+                stock.FedAvg(), 0, 3, clipped_count_stddev=0
+            )
+            train_with(strategy, sites(), WEIGHTS, out=out, resume=True, rounds=count)
+        return strategy.clipping_norm
+
+    assert adapted_norm(tmp_path / "parts", 2, 4) == adapted_norm(tmp_path / "whole", 4) != 0.1
 
 
 def test_a_metric_cannot_turn_the_model_into_nan():
@@ -153,6 +205,6 @@ def test_a_metric_cannot_turn_the_model_into_nan():
 def test_saved_state_does_not_change_with_the_strategy():
     strategy = stock.FedAvg()
     strategy.moments = {"w": np.zeros(2)}
-    (saved,) = Stage1(strategy).state()
+    (saved,) = Stage1(strategy).state()["arrays"]
     strategy.moments["w"] += 1
     assert not saved["moments"]["w"].any()

@@ -34,7 +34,7 @@ def test_tuned_settles_where_each_client_solves_its_problem_outright(slow, secon
     def solve(_, model, __):
         model["w"] = goal
 
-    times = [10] * 4 + [seconds] * slow
+    times = [10] * 7 + [seconds] * slow
     grid = ScriptedGrid(**{f"c{n}": Client(time, tamper=solve) for n, time in enumerate(times)})
     outcome = run(grid, "tuned", rounds=120)
     assert sum(row.n_merged_late for row in outcome.rounds) >= 10 * slow

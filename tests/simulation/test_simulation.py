@@ -41,9 +41,9 @@ def test_a_seed_gives_the_same_files_on_any_number_of_workers(tmp_path, method):
 
 def test_a_run_learns_and_its_times_follow_the_stated_costs(tmp_path):
     summary = run(tmp_path, "method=smartflow", "client.slow_share=0.2", "training.rounds=8")
-    assert summary["backend"] == "sim" and summary["final_accuracy"] > 0.7
-    assert summary["bytes_sent"] == 8 * 5 * 2 * 14_200_000
-    (slow,) = summary["slow_clients"]
+    assert summary.backend == "sim" and summary.final_accuracy > 0.7
+    assert summary.bytes_sent == 8 * 5 * 2 * 14_200_000
+    (slow,) = summary.slow_clients
     tasks = rows(tmp_path, "tasks.csv")
     assert len(tasks) == 8 * 5
     for task in tasks:
@@ -53,7 +53,7 @@ def test_a_run_learns_and_its_times_follow_the_stated_costs(tmp_path):
 
 def test_with_a_tiny_payload_a_round_takes_its_compute_time(tmp_path):
     summary = run(tmp_path, "method=smartflow", "model.wire_bytes=1")
-    assert summary["mean_round_s"] == pytest.approx(16.7, abs=0.2)
+    assert summary.mean_round_s == pytest.approx(16.7, abs=0.2)
 
 
 def test_a_resumed_run_goes_on_with_its_clock_and_its_model(tmp_path):
@@ -70,7 +70,7 @@ def test_a_resumed_run_goes_on_with_its_clock_and_its_model(tmp_path):
 def test_an_own_app_runs_from_the_config(tmp_path):
     own = [f"client.{key}={path}" for key, path in own_app.SETTINGS.items()]
     summary = run(tmp_path, *own, "method=smartflow", "training.strategy={name: FedAvg}")
-    assert summary["final_accuracy"] == pytest.approx(0.04)
+    assert summary.final_accuracy == pytest.approx(0.04)
 
 
 def test_a_ready_made_workload_replaces_the_configs(tmp_path):

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
 from flclient.workloads.workload import Workload
 from flcommon.codecs import changes
-from flcommon.codecs.header import HEADER
+from flcommon.codecs.header import HEADER, Header
 from flcommon.records import from_record
 from flserver.errors import RunError
 from flserver.grids.base import Site, Timing
@@ -65,14 +65,8 @@ def test_a_coded_task_pays_for_two_codings_and_uploads_fewer_bytes():
     with open_grid(compute_s=3) as grid:
         message = task(2)
         checksum = changes.checksum(from_record(message.content["arrays"]))
-        header = {
-            "codec": "int8",
-            "key": "arrays",
-            "whole": True,
-            "checksum": checksum,
-            "known": False,
-        }
-        message.content[HEADER] = ConfigRecord(header)
+        header = Header("arrays", True, checksum, "int8", "int8", False, False, True, [])
+        message.content[HEADER] = header.record()
         (reply,) = grid.send_and_receive([message])
         timing = grid.timing(reply.metadata.reply_to_message_id)
     assert (timing.s2c_s, timing.compute_s) == (2, 3 + 2 * 0.5)

@@ -1,6 +1,7 @@
 """A grid whose clients take stated times and move a small model toward a goal of their own."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,11 @@ from flcommon import flower_internals
 from flcommon.records import from_record, to_record
 from flserver.config import TrainingConfig
 from flserver.grids.base import Site, TimedGrid, Timing
-from flserver.training import train
+from flserver.planning.controller_link import ControllerLink
+from flserver.results.layout import locked
+from flserver.results.store import RunStore
+from flserver.training import App, Training
+from hybridflow_utils.errors import InputError
 
 
 def first_model():
@@ -82,6 +87,8 @@ class ScriptedGrid(TimedGrid):
             seconds = client.seconds * message.content["config"].get("local-steps", 10) / 10
             try:
                 reply = codec_mod(message, client.context, client.train)
+            except InputError as error:
+                reply = flower_internals.failed_reply(message, str(error))
             except ConnectionError:
                 reply = flower_internals.lost_reply(message, "the client is gone")
             self._open[ids[-1]] = self._now + seconds, reply
@@ -104,15 +111,22 @@ def evaluate(_, record):
     return MetricRecord({"accuracy": max(0.0, 1 - error), "loss": error})
 
 
-def run(grid, method="hybridflow", **settings):
+def train(grid, app, method, config, out=None, resume=False, controller=None, server_address=""):
+    with locked(out) if out else nullcontext():
+        link = ControllerLink(controller, server_address, grid.now)
+        store = RunStore(out, resume) if out else None
+        return Training(grid, app, method, config, link, store, seed=0).run()
+
+
+def run(grid, method="hybridflow", evaluate=evaluate, on_round=None, **settings):
     """Train on `grid`. Keys of the `training` section go there, and the rest to `train`."""
     config = {key: settings.pop(key) for key in TrainingConfig.model_fields if key in settings}
-    settings.setdefault("evaluate", evaluate)
-    model = to_record(first_model())
-    return train(grid, model, method=method, config=TrainingConfig(**config), **settings)
+    on_row = on_round and (lambda row, *_: on_round(row))
+    app = App(to_record(first_model()), evaluate_fn=evaluate, on_round=on_row)
+    return train(grid, app, method, TrainingConfig(**config), **settings)
 
 
 def train_with(strategy, grid, model, method="tuned", out=None, resume=False, **training):
     """Train a model of the test's own with a strategy object, as an operator's app does."""
-    rest = {"method": method, "strategy": strategy, "out": out, "resume": resume}
-    return train(grid, to_record(model), config=TrainingConfig(**training), **rest)
+    app = App(to_record(model), strategy)
+    return train(grid, app, method, TrainingConfig(**training), out, resume)

@@ -50,7 +50,7 @@ def test_bfloat16_is_float32_for_arithmetic_and_returns_exactly():
     torch.testing.assert_close(records.to_torch(narrow), state, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("codec", ["int4"])
+@pytest.mark.parametrize("codec", ["none", "int4"])
 def test_a_bfloat16_model_trains(codec):
     wanted = torch.linspace(-1, 1, 64).bfloat16()
 
@@ -68,6 +68,7 @@ def test_a_bfloat16_model_trains(codec):
         streams.serve(grid.address, "a", train)
         result = deploy.start(strategy, grid, initial, 8, method="smartflow", codec=codec)
     trained = records.to_torch(result.arrays)["weight"][0]
+    assert trained.dtype == torch.bfloat16
     torch.testing.assert_close(trained.float(), wanted.float(), rtol=0, atol=0.02)
 
 

@@ -1,0 +1,224 @@
+"""`tuned`'s server step: past the clients' mean, as far as the run shows to be safe.
+
+The clients start from the point that the step reaches. The model that is evaluated and delivered
+is always a mean of their trained models.
+"""
+
+import logging
+import math
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flcommon import arrays
+from flcommon.arrays import Arrays
+from flserver.aggregation import structure
+from flserver.aggregation.aggregators import RunningMean
+from flserver.aggregation.momentum import ChangeSum
+from flserver.aggregation.whitening import whiten
+from flserver.methods.base import Round
+from flserver.update import Update
+
+if TYPE_CHECKING:
+    from flserver.aggregation.stage1 import Stage1
+    from flserver.methods.tuned import TunedOptions
+
+log = logging.getLogger(__name__)
+
+#: The reach at first, from which on the step is not scaled down; and the most.
+FULL_REACH, MOST_REACH = 0.7, 1.0
+#: What the reach gains, or loses, for each unit of cosine between a step and the next change.
+REACH_GAIN, REACH_LOSS = 1.5, 5.0
+#: If the clients take back more than this share of a step, the momentum is dropped.
+MOST_OVERSHOOT = 0.35
+#: A step is undone if the changes or the loss grow by the first factor and the clients do not
+#: go on in its direction (by this cosine), or by the second factor in any case.
+SUSPECT_GROWTH, GOING_ON, MOST_GROWTH = 2.0, 0.3, 10.0
+#: The newest mean's weight in the delivered model, after a round that went against the last step.
+NEWEST_WEIGHT = 0.4
+#: Steps are compared on about this many values of each array.
+_SAMPLE = 2**16
+
+
+@dataclass(frozen=True)
+class _Signs:
+    """What a round's updates show."""
+
+    #: The root mean square of the clients' changes, and of their distances from the mean change.
+    size: float
+    spread: float
+    #: Between the last step and the mean change; and the share of that step which it takes back.
+    cosine: float
+    overshoot: float
+    loss: float | None
+    clients: list[str]
+
+
+def _sample(array: np.ndarray) -> tuple[np.ndarray, int]:
+    """Evenly spaced values, and how many each stands for."""
+    stride = array.size // _SAMPLE | 1
+    return array.ravel()[::stride], stride
+
+
+def _loss(updates: list[Update]) -> float | None:
+    """The clients' mean of the first metric that is named like a loss, if they all report it."""
+    name = next((name for name in updates[0].metrics if "loss" in name.lower()), "")
+    losses = [update.metrics.get(name) for update in updates]
+    if not all(isinstance(loss, int | float) and loss >= 0 for loss in losses):
+        return None
+    return float(np.average(np.array(losses), weights=[update.examples for update in updates]))
+
+
+class LongStep(RunningMean):
+    def __init__(self, stage1: "Stage1", options: "TunedOptions") -> None:
+        super().__init__(stage1)
+        self._options = options
+        #: The most that a step may go past the mean, in spreads of the clients' changes.
+        self._reach = FULL_REACH
+        self._velocity: Arrays = {}
+        self._last_step: Arrays = {}  # as samples
+        self._went_past = False
+        self._last: _Signs | None = None
+        self._first_loss: float | None = None
+        self._delivered: Arrays = {}
+        self._squares: dict[str, float] = {}
+
+    def add(self, update: Update) -> None:
+        super().add(update)
+        for name, change in arrays.weights(update.change).items():
+            self._squares[name] = self._squares.get(name, 0) + update.examples * arrays.square(
+                change
+            )
+
+    def _signs(self) -> _Signs:
+        """Of the arrays that were stepped last time, or else of all finite weights."""
+        total = self._sum.share
+        names = [n for n in self._last_step or self._squares if math.isfinite(self._squares[n])]
+        size = sum(self._squares[name] for name in names) / total
+        mean = sum(arrays.square(self._sum[name] / total) for name in names)
+        along = step = sampled = 0.0
+        for name in filter(self._last_step.__contains__, names):
+            change, stride = _sample(self._sum[name])
+            along += stride * float(np.vdot(change / total, self._last_step[name]))
+            step += stride * arrays.square(self._last_step[name])
+            sampled += stride * arrays.square(change / total)
+        return _Signs(
+            math.sqrt(size),
+            math.sqrt(max(size - mean, 0)),
+            along / math.sqrt(step * sampled) if step * sampled else 0.0,
+            -along / step if step else 0.0,
+            _loss(self._updates),
+            [update.client for update in self._updates],
+        )
+
+    def _harm(self, last: _Signs, round_: Round) -> str | None:
+        """What shows that the last step went wrong."""
+        if broken := round_.unsound.intersection(last.clients):
+            return f"{min(broken)} could not train from it"
+        if not self._updates:
+            return None
+        signs = self._signs()
+        limit = SUSPECT_GROWTH if signs.cosine < GOING_ON else MOST_GROWTH
+        if signs.size > limit * last.size:
+            return f"the clients' changes grew from {last.size:.3g} to {signs.size:.3g}"
+        # A loss near zero varies by any factor.
+        floor = (self._first_loss or 0) / 10
+        if signs.loss and last.loss is not None and signs.loss > limit * max(last.loss, floor):
+            return f"the clients' loss grew from {last.loss:.3g} to {signs.loss:.3g}"
+        return None
+
+    def undo(self, round_: Round) -> Arrays | None:
+        if not (self._went_past and self._last and (harm := self._harm(self._last, round_))):
+            return None
+        log.warning(
+            "round %d trains again from the last good model; the server's step went too far: %s",
+            round_.number,
+            harm,
+        )
+        self._sum, self._updates, self._squares = ChangeSum(), [], {}
+        self._velocity, self._last_step, self._went_past = {}, {}, False
+        self._reach /= 2
+        return self._delivered
+
+    def forget_sizes(self) -> None:
+        """The next tasks are of another length, so their changes say nothing of the last step."""
+        self._last = None
+
+    def step(self, model: Arrays, round_: Round) -> Arrays:
+        if not self._updates:
+            return model
+        signs = self._last = self._signs()
+        self._first_loss = signs.loss if self._first_loss is None else self._first_loss
+        rate = REACH_GAIN if signs.cosine > 0 else REACH_LOSS
+        self._reach = min(max(self._reach + rate * signs.cosine, 0.0), MOST_REACH)
+        changes, self._squares = self._take(), {}
+        newest = NEWEST_WEIGHT if self._options.average and signs.cosine < 0 else 1.0
+        overshot = signs.overshoot > MOST_OVERSHOOT
+        # Each old array is let go as its successor is made.
+        velocity, self._velocity = {} if overshot else self._velocity, {}
+        past, self._delivered = dict(self._delivered), {}
+        mean, extras, self._last_step = {}, {}, {}
+        for name, old in model.items():
+            change = changes.take_mean(name)
+            plain = mean[name] = structure.moved(name, old, change)
+            self._delivered[name] = _blend(past.pop(name, plain), plain, newest)
+            if structure.may_step_past(name, plain) and math.isfinite(arrays.square(change)):
+                self._last_step[name] = _sample(change)[0].copy()
+                if not overshot:
+                    extras[name] = self._extra(name, change, velocity.pop(name, None))
+        structure.keep_ties(self._delivered, mean)
+        return self._go_past(mean, extras, signs.spread)
+
+    def _extra(self, name: str, change: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+        """How far a full step takes one array past the mean. What no client moved stays."""
+        options = self._options
+        speed = self._velocity[name] = (
+            change if before is None else options.momentum * before + change
+        )
+        move = options.rate * (change + options.momentum * speed)
+        extra = np.asarray((whiten(move) if options.whiten else move) - change)
+        extra[change == 0] = 0
+        return extra
+
+    def _go_past(self, mean: Arrays, extras: Arrays, spread: float) -> Arrays:
+        length = arrays.norm(extras.values())
+        share = min(1.0, self._reach / FULL_REACH, self._reach * spread / length) if length else 0
+        self._went_past = share > 0
+        stepped = dict(mean)
+        while share and extras:
+            name, extra = extras.popitem()
+            extra *= share
+            self._last_step[name] += _sample(extra)[0]
+            extra += mean[name]
+            new = structure.keep_entries(extra.astype(mean[name].dtype, copy=False), mean[name])
+            stepped[name] = new
+        return structure.keep_ties(stepped, mean)
+
+    def result(self, model: Arrays) -> Arrays:
+        return self._delivered or model
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "velocity": dict(self._velocity),
+            "average": self._delivered,
+            "last_step": self._last_step,
+            "last": self._last and asdict(self._last),
+            "numbers": [self._reach, self._went_past, self._first_loss],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._velocity, self._delivered = state["velocity"], state["average"]
+        if "numbers" in state:  # Format 1 had none.
+            self._last_step, self._last = (
+                state["last_step"],
+                state["last"] and _Signs(**state["last"]),
+            )
+            self._reach, self._went_past, self._first_loss = state["numbers"]
+
+
+def _blend(past: np.ndarray, new: np.ndarray, weight: float) -> np.ndarray:
+    if weight == 1 or new.dtype.kind != "f":
+        return new
+    gap = np.subtract(arrays.finite_part(past), arrays.finite_part(new))
+    return structure.keep_entries(np.asarray(new + (1 - weight) * gap, new.dtype), new)

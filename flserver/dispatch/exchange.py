@@ -1,0 +1,195 @@
+"""Phase 2 of Algorithm 2: give out a plan's tasks, and pass their updates to the method."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from flserver.config import DEADLINE_FACTOR, LEAST_DEADLINE_S, TrainingConfig
+from flserver.dispatch.clients import Clients, State
+from flserver.dispatch.dispatcher import Dispatcher, EndedTask, Task
+from flserver.dispatch.gate import Gate
+from flserver.dispatch.orders import Order
+from flserver.grids.base import TimedGrid
+from flserver.methods.base import Method
+from flserver.planning.round_planner import Plan
+from flserver.results.rows import TRAINING, MetricRow, TaskRow, metric_rows, site_source
+
+log = logging.getLogger(__name__)
+
+#: A task that is this many deadlines old is given up.
+ABANDON_AFTER = 10
+_POLL_S = 0.25  # how soon a real run notices that its target is reached
+INSTANT_S = 1e-9
+
+
+@dataclass
+class Tally:
+    """What a round has seen so far."""
+
+    ended: list[TaskRow] = field(default_factory=list)
+    #: Of each client's last update.
+    metrics: dict[str, list[MetricRow]] = field(default_factory=dict)
+    #: The arrays that any update had.
+    names: set[str] = field(default_factory=set)
+    merged_late: int = 0
+    misfits: int = 0
+    last_fault: str = "no client answered by the deadline"
+
+    def drop_merged(self, first: int) -> None:
+        """Note that the updates from the task at place `first` on are thrown away."""
+        self.ended[first:] = [
+            replace(row, outcome="dropped") if row.outcome == "merged" else row
+            for row in self.ended[first:]
+        ]
+        self.merged_late = 0
+
+
+class Exchange:
+    def __init__(
+        self,
+        grid: TimedGrid,
+        dispatcher: Dispatcher,
+        method: Method,
+        config: TrainingConfig,
+        now: Callable[[], float],
+        on_update: Callable[[TaskRow, float], None],
+        number_tasks: bool,
+    ) -> None:
+        """`on_update` gets each sound update's row and seconds.
+
+        With `number_tasks`, a task's config has `task`, by which an experiment seeds its client.
+        """
+        self.clients, self.tally = Clients(), Tally()
+        self._grid, self._dispatcher, self._method, self._now = grid, dispatcher, method, now
+        self._gate = Gate(config, alike=method.stage1.is_stock())
+        self._deadline_s, self._on_update = config.deadline_s, on_update
+        self._number_tasks = number_tasks
+        self._longest_s = 0.0  # of the tasks expected or seen under this plan
+
+    @property
+    def deadline_s(self) -> float:
+        return self._deadline_s or max(LEAST_DEADLINE_S, DEADLINE_FACTOR * self._longest_s)
+
+    def run(self, orders: Mapping[str, Order], plan: Plan, stopped: Callable[[], bool]) -> None:
+        """Train until the method has what it waits for, the deadline passes or the run stops."""
+        method, round_, began_s = self._method, self._method.round, self._now()
+        self._longest_s = max(forecast.completion_s for forecast in plan.forecasts.values())
+        round_.clients, round_.waiting = list(orders), set(plan.sync)
+        round_.left_behind = plan.left_behind
+        round_.served &= set(self._dispatcher.tasks)  # A task of an earlier try is this round's.
+        self.clients.schedule({client: began_s + s for client, s in plan.delays_s.items()})
+        self._give_tasks(orders, plan)
+        while not stopped():
+            self.collect()
+            deadline_s = began_s + self.deadline_s
+            if method.finished(round_) and (round_.received or self._gate.waiting):
+                break
+            if round_.now_s >= deadline_s - INSTANT_S:
+                log.warning("round %d ends at its deadline", round_.number)
+                break
+            self._give_tasks(orders, plan)
+            if not self.clients.which(State.TRAINING, State.OVERDUE, State.SCHEDULED):
+                break
+            wake_s = min(deadline_s, method.next_decision_s(), self.clients.next_start_s())
+            self.wait(wake_s - self._now())
+        self.judge()
+        self._mark_overdue()
+
+    def wait(self, longest_s: float) -> None:
+        self._grid.wait(min(max(longest_s, 0.0), math.inf if self._grid.virtual else _POLL_S))
+
+    def _update_round(self) -> None:
+        round_ = self._method.round
+        round_.now_s = self._now()
+        tasks = self._dispatcher.tasks
+        round_.in_flight = {c: round_.number - task.row.round for c, task in tasks.items()}
+
+    def _give_tasks(self, orders: Mapping[str, Order], plan: Plan) -> None:
+        """Start the idle clients whose time has come, asynchronous ones first."""
+        method, round_, clients = self._method, self._method.round, self.clients
+        self._update_round()
+        clients.release_due(round_.now_s + INSTANT_S)
+        idle = [client for client in orders if clients[client] is State.IDLE]
+        idle.sort(key=lambda client: client in plan.sync)
+        for client, settings in method.assign(idle, round_).items():
+            forecast = plan.forecasts[client]
+            clients.counts[client] = clients.counts.get(client, 0) + 1
+            row = TaskRow(
+                round_.number,
+                client,
+                "sync" if client in plan.sync else "async",
+                forecast.s2c_s,
+                forecast.compute_s,
+                forecast.c2s_s,
+                start_s=self._now(),
+            )
+            defaults = {"task": clients.counts[client]} if self._number_tasks else {}
+            self._dispatcher.send(
+                Task(row, orders[client], settings, defaults, method.model, method.version)
+            )
+            clients[client] = State.TRAINING
+            round_.served.add(client)
+
+    def _mark_overdue(self) -> None:
+        for client, task in list(self._dispatcher.tasks.items()):
+            age = (self._now() - task.row.start_s) / self.deadline_s
+            if age >= ABANDON_AFTER:
+                self._fail(self._dispatcher.abandon(client))
+            elif age >= 1 or client in self._method.round.waiting:
+                self.clients[client] = State.OVERDUE
+        self._update_round()
+
+    def collect(self) -> None:
+        """Take what has arrived."""
+        method = self._method
+        for ended in self._dispatcher.collect(method.round.number, method.model, method.version):
+            self._take(ended)
+            del ended  # Or its change is kept while the next is decoded.
+        if not self.clients.which(State.TRAINING):
+            self.judge()
+        self._update_round()
+
+    def _take(self, ended: EndedTask) -> None:
+        if ended.update is None:
+            self._fail(ended)
+            return
+        self._longest_s = max(self._longest_s, ended.update.took_s)
+        if not ended.update.staleness:
+            self._method.round.waiting.discard(ended.row.client)
+        self.clients[ended.row.client] = State.AT_GATE
+        self._gate.waiting.append(ended)
+        if self._gate.has_quorum():
+            self.judge()
+
+    def judge(self) -> None:
+        """Pass the updates that have arrived through the gate, and on to the method."""
+        method, round_, tally = self._method, self._method.round, self.tally
+        for ended, fault in self._gate.judge_waiting():
+            if fault or not (update := ended.update):
+                self._fail(self._dispatcher.refuse(ended, fault or ""))
+                continue
+            self.clients[update.client] = State.IDLE
+            self._on_update(ended.row, update.took_s)
+            round_.now_s = self._now()
+            barred = update.late and method.must_wait_for_all
+            merged = not barred and method.receive(update, round_)
+            round_.received += 1
+            tally.merged_late += merged and update.late
+            tally.ended.append(replace(ended.row, outcome="merged" if merged else "dropped"))
+            tally.names.update(update.sent)
+            source = site_source(update.client)
+            tally.metrics[source] = metric_rows(ended.row.round, source, update.metrics, TRAINING)
+
+    def _fail(self, ended: EndedTask) -> None:
+        """Close a task that gave no usable update."""
+        row, tally, round_ = ended.row, self.tally, self._method.round
+        what = "update is refused" if row.outcome == "refused" else "task failed"
+        tally.last_fault = f"{row.client}'s {what}: {ended.fault}"
+        log.warning("round %d: %s", round_.number, tally.last_fault)
+        tally.ended.append(row)
+        tally.misfits += ended.misfit
+        self.clients[row.client] = State.FAILED
+        round_.waiting.discard(row.client)
+        if not (ended.lost or ended.misfit):
+            round_.unsound.add(row.client)

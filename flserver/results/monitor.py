@@ -1,0 +1,113 @@
+"""Follows one metric: for the target, the early stop and the best model."""
+
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from flserver.config import TrainingConfig
+from flserver.errors import RunError
+from flserver.results.rows import ALL_SITES, SERVER, TRAINING, MetricRow
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(?<![a-z])(r?mse|mape|mae|err|nll|ppl|wer|cer)(?![a-z])", re.IGNORECASE
+)
+#: A run has diverged if its loss ends this many times over its first, and over this itself.
+MOST_LOSS_GROWTH = 100.0
+
+
+class Monitor:
+    def __init__(self, config: TrainingConfig, examples_key: str) -> None:
+        self._config, self._examples_key = config, examples_key
+        #: The source and name of the metric, once a round has shown it.
+        self.metric: tuple[str, str] | None = None
+        self.best_round: int | None = None
+        self.best_value: float | None = None
+        self.time_to_target_s: float | None = None
+        self._values: list[float] = []
+        self._since_best = 0
+        self._sites: dict[str, dict[str, MetricRow]] = {}  # each site's latest rows, by name
+        self._losses: dict[tuple[str, str], tuple[float, float]] = {}  # the first and the last
+
+    @property
+    def stops(self) -> bool:
+        out_of_patience = self._since_best >= (self._config.patience or math.inf)
+        return out_of_patience or self.time_to_target_s is not None
+
+    def observe(self, number: int, end_s: float, rows: Sequence[MetricRow]) -> bool:
+        """Take the rows that came with a round. Return whether its model is the best so far."""
+        whole = {}
+        for row in rows:
+            if row.source not in (SERVER, ALL_SITES):
+                self._sites.setdefault(row.source, {})[row.name] = row
+            elif "loss" in row.name.lower():
+                first, _ = self._losses.get((row.source, row.name), (row.value, 0))
+                self._losses[row.source, row.name] = first, row.value
+            if row.round == number:
+                whole[row.source, row.name] = row.value
+        self.metric = self.metric or self._choose(list(whole))
+        if self.metric not in whole or self.metric is None:
+            return False
+        value = self._with_absent_sites(number, whole[self.metric], *self.metric)
+        goal = self._config.monitor_goal or (
+            "min" if _LOWER_IS_BETTER.search(self.metric[1]) else ""
+        )
+        sign = -1 if goal == "min" else 1
+        self._since_best += 1
+        if not math.isfinite(value):
+            return False
+        self._values = [*self._values, value][-self._config.target_window :]
+        target, is_full = (
+            self._config.target_accuracy,
+            len(self._values) == self._config.target_window,
+        )
+        if target is not None and is_full and sign * (fmean(self._values) - target) >= 0:
+            self.time_to_target_s = self.time_to_target_s or end_s
+        if self.best_value is None or sign * (value - self.best_value) > 0:
+            self.best_round, self.best_value, self._since_best = number, value, 0
+        return self.best_round == number
+
+    def _with_absent_sites(self, number: int, value: float, source: str, name: str) -> float:
+        """A site that did not evaluate this round counts with its latest value.
+
+        Otherwise a round would look better or worse for who happened to answer.
+        """
+        sites = [s for s in self._sites.values() if name in s and self._examples_key in s]
+        if source != ALL_SITES or all(site[name].round == number for site in sites):
+            return value
+        weights = [site[self._examples_key].value for site in sites]
+        return fmean([site[name].value for site in sites], weights) if sum(weights) > 0 else value
+
+    def _choose(self, present: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+        """The server's metric goes before the sites', and an evaluation's before training's."""
+        config = self._config
+        overall = [
+            (s, name) for source in (SERVER, ALL_SITES) for s, name in present if s == source
+        ]
+        evaluated = [(source, name) for source, name in overall if not name.startswith(TRAINING)]
+        if wanted := config.monitor:
+            found = [metric for metric in evaluated if metric[1] == wanted]
+            found += [metric for metric in present if "/".join(metric) == wanted]
+            found += [metric for metric in overall if metric[1] in (wanted, TRAINING + wanted)]
+        else:
+            words = ("acc",) if config.target_accuracy else ("acc", "loss")
+            found = [metric for metric in evaluated if metric[1] == "accuracy"]
+            found += [metric for word in words for metric in evaluated if word in metric[1].lower()]
+        return next(iter(found), None)
+
+    def require_metric(self, rows: Sequence[MetricRow]) -> None:
+        """Raise RunError if a setting needs the metric, and a full evaluation has not shown it."""
+        config = self._config
+        if self.metric is None and (config.monitor or config.target_accuracy or config.patience):
+            names = sorted({row.name for row in rows if row.source in (SERVER, ALL_SITES)})
+            raise RunError(
+                f"evaluation gives no '{config.monitor or 'accuracy'}' to go by; set "
+                f"training.monitor to one of its metrics: {', '.join(names) or 'it has none'}"
+            )
+
+    def divergence(self) -> str | None:
+        """What shows that the run has diverged, if its losses do."""
+        for (source, name), (first, last) in self._losses.items():
+            if math.isfinite(first) and not last <= MOST_LOSS_GROWTH * max(abs(first), 1):
+                return f"{source}/{name} went from {first:.3g} to {last:.3g}"
+        return None

@@ -1,0 +1,150 @@
+"""The strategy's federated evaluation, which runs beside the next round's training."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from flcommon import flower_internals
+from flcommon.arrays import Arrays
+from flcommon.records import array_bytes, copy_of, to_record
+from flserver.aggregation.stage1 import Stage1, common_metrics
+from flserver.aggregation.strategy import BoundedGrid, is_inherited
+from flserver.dispatch.channel import Channel
+from flserver.dispatch.orders import to_orders
+from flserver.grids.base import TimedGrid
+from flserver.results.rows import ALL_SITES, MetricRow, metric_rows, site_source
+
+log = logging.getLogger(__name__)
+
+#: How long a strategy may wait for as many clients as it wants: in any round, and in the last.
+SAMPLE_WAIT_S, LAST_SAMPLE_WAIT_S = 0.5, 10.0
+
+
+@dataclass
+class _OpenRound:
+    number: int
+    #: The sites that were idle, and so should answer soon.
+    expected: set[str]
+    replies: dict[str, Message] = field(default_factory=dict)
+
+
+class SiteEvaluation:
+    """A site gets its evaluation before its next task, as under Flower, and one at a time."""
+
+    def __init__(
+        self, grid: TimedGrid, stage1: Stage1, channel: Channel, config: ConfigRecord, every: int
+    ) -> None:
+        #: What the strategy made of the sites' metrics, by round.
+        self.aggregates: dict[int, MetricRecord] = {}
+        self.bytes_sent = 0
+        self._grid, self._stage1, self._channel = grid, stage1, channel
+        self._config, self._every = config, every
+        self._open: _OpenRound | None = None
+        self._asked: dict[str, tuple[str, int]] = {}  # by message id: the site and the round
+        self._unable: set[str] = set()
+        self._rows: list[MetricRow] = []
+        # None until it is known whether the strategy's own code sets anything by the metrics.
+        is_stock = is_inherited(stage1.strategy, "aggregate_evaluate", FedAvg) or stage1.is_private
+        self._steers: bool | None = False if is_stock else None
+
+    @property
+    def holds_up_training(self) -> bool:
+        """Whether the next round's tasks may depend on this evaluation."""
+        return self._steers is not False
+
+    def begin(self, number: int, model: Arrays, busy: Callable[[str], bool], last: bool) -> bool:
+        """Ask the sites that the strategy picks. Return False if their turn is in a later round."""
+        if self._every and number % self._every and not last:
+            return False
+        if self._every and {site.name for site in self._grid.sites().values()} - self._unable:
+            self._ask(number, model, busy, last)
+        return True
+
+    def _ask(self, number: int, model: Arrays, busy: Callable[[str], bool], last: bool) -> None:
+        record = to_record(model)
+        grid = cast(Grid, BoundedGrid(self._grid, LAST_SAMPLE_WAIT_S if last else SAMPLE_WAIT_S))
+        try:
+            strategy = self._stage1.strategy
+            messages = strategy.configure_evaluate(number, copy_of(record), self._config, grid)
+            orders = to_orders(messages, record, self._grid.sites())
+        except Exception as error:  # Nothing that goes wrong here is worth the trained model.
+            log.warning("round %d: the sites do not evaluate: %r", number, error)
+            return
+        skipped = self._unable | (set() if last else {site for site, _ in self._asked.values()})
+        contents = {site: order.content() for site, order in orders.items() if site not in skipped}
+        coded = [(site, each, key) for site, each in contents.items() if (key := orders[site].key)]
+        self._channel.load_to_evaluate(record, model, coded, exact=last)
+        for site, content in contents.items():
+            (message_id,) = self._grid.push_messages([orders[site].as_message(content, number)])
+            self._asked[message_id] = site, number
+            size = array_bytes(*content.array_records.values())
+            self.bytes_sent += round(size * self._grid.wire_scale)
+        if contents:
+            self._open = _OpenRound(number, {site for site in contents if not busy(site)})
+
+    def is_complete(self) -> bool:
+        """Take the replies that have come, and say whether all that are expected are in."""
+        for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
+            message_id = reply.metadata.reply_to_message_id
+            if message_id in self._asked:
+                self._take(*self._asked.pop(message_id), reply)
+        return not (self._open and self._open.expected)
+
+    def _take(self, site: str, number: int, reply: Message) -> None:
+        if reply.has_content():
+            self._grid.timing(reply.metadata.reply_to_message_id)
+            for metrics in reply.content.metric_records.values():
+                self._rows += metric_rows(number, site_source(site), metrics)
+        elif flower_internals.lacks_handler(reason := reply.error.reason or ""):
+            log.info("%s has no evaluate function, and is not asked again", site)
+            self._unable.add(site)
+        else:
+            log.warning("round %d: %s did not evaluate: %.500s", number, site, reason)
+        if self._open and self._open.number == number:
+            self._open.expected.discard(site)
+            if reply.has_content():
+                self._open.replies[site] = reply
+
+    def close(self) -> list[MetricRow]:
+        """Aggregate the replies so far. Return the new rows, also those of late replies."""
+        self.is_complete()
+        closed, self._open = self._open, None
+        if closed and closed.replies:
+            before = self._stage1.settings()
+            try:
+                replies = self._alike([reply for _, reply in sorted(closed.replies.items())])
+                metrics = self._stage1.strategy.aggregate_evaluate(closed.number, replies)
+            except Exception as error:
+                log.warning("round %d: the sites' metrics do not add up: %r", closed.number, error)
+                metrics = None
+            if self._steers is None or self._stage1.settings() != before:
+                self._steers = self._stage1.settings() != before
+            if metrics is not None:
+                self.aggregates[closed.number] = metrics
+                self._rows += metric_rows(closed.number, ALL_SITES, metrics)
+        rows, self._rows = self._rows, []
+        return rows
+
+    def state(self) -> dict[str, Any]:
+        return {"bytes_sent": self.bytes_sent}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.bytes_sent = state.get("bytes_sent", 0)
+
+    def _alike(self, replies: list[Message]) -> list[Message]:
+        """For Flower's own aggregation, only the metrics that every site reports."""
+        if not is_inherited(self._stage1.strategy, "aggregate_evaluate", FedAvg):
+            return replies
+        records = [next(iter(reply.content.metric_records.values())) for reply in replies]
+        name = next(iter(replies[0].content.metric_records))
+        return [
+            flower_internals.with_content(
+                reply, RecordDict({**reply.content.config_records, name: m})
+            )
+            for reply, m in zip(replies, common_metrics(records), strict=True)
+        ]

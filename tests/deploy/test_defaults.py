@@ -1,0 +1,332 @@
+"""On its defaults, `deploy.start` gives a model no worse than stock Flower does."""
+
+import json
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from flwr.app import Array, ConfigRecord, Message
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.server import strategy as legacy
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
+from sklearn import datasets
+from sklearn.linear_model import LogisticRegression
+
+from flcommon.records import to_record
+from flserver import deploy
+from flserver.errors import RunError
+from hybridflow_utils.errors import InputError
+from netsim.fixed_grid import FixedGrid, FixedSite
+from tests.support.numpy_apps import WAYS, grid_of, site_app, start, trained
+
+SLOW_LINK = 2e4  # bytes a second
+each_way = pytest.mark.parametrize("way", WAYS)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def toward(goals, rate=0.3):
+    def fit(site, model, _):
+        return {"w": model["w"] + np.float32(rate) * (goals[site] - model["w"])}, {}
+
+    return fit
+
+
+def summary(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+# The split
+
+
+@each_way
+@pytest.mark.parametrize(("slow_examples", "is_left_behind"), [(10, True), (200, False)])
+def test_each_site_weighs_its_share_of_the_data(way, slow_examples, is_left_behind):
+    examples = np.array([30, 20, 20, slow_examples])
+
+    def fit(site, model, _):
+        return {"votes": model["votes"] + np.eye(4)[site]}, {"num-examples": int(examples[site])}
+
+    grid = grid_of(fit, [1, 1, 1, 7])
+    votes = trained(way, grid, {"votes": np.zeros(4)}, 30)["votes"]
+    assert votes == pytest.approx(30 * examples / examples.sum())
+    assert (grid.now() < 0.5 * 30 * 7) == is_left_behind
+
+
+@each_way
+def test_the_delivered_model_holds_every_sites_last_update(way):
+    def fit(site, model, config):
+        return {"rounds": np.eye(4)[site] * 4 * config["server-round"]}, {}
+
+    model = trained(way, grid_of(fit, [1, 1, 1, 9]), {"rounds": np.zeros(4)}, 13)
+    assert model["rounds"] == pytest.approx([13] * 4)
+
+
+@each_way
+@pytest.mark.parametrize("more_data", [0, 700], ids=["small", "big"])
+def test_the_classes_of_a_slow_site_are_learnt(way, more_data):
+    inputs, labels = datasets.load_digits(return_X_y=True)
+    inputs, rare = inputs / 16, labels >= 8
+    common = np.flatnonzero(~rare[:1400])
+    own = np.concatenate([np.flatnonzero(rare[:1400]), common[:more_data]])
+    shares = [*np.array_split(common[more_data:], 3), np.random.default_rng(0).permutation(own)]
+
+    def fit(site, model, _):
+        w = model["w"]
+        for rows in np.array_split(shares[site], 10):
+            odds = np.exp(inputs[rows] @ w)
+            error = odds / odds.sum(1, keepdims=True) - np.eye(10)[labels[rows]]
+            w = w - 0.5 * inputs[rows].T @ error / len(rows)
+        return {"w": w}, {"num-examples": len(shares[site])}
+
+    def recall(way):
+        w = trained(way, grid_of(fit, [1, 1, 1, 6]), {"w": np.zeros((64, 10))}, 25)["w"]
+        return ((inputs @ w).argmax(1) == labels)[1400:][rare[1400:]].mean()
+
+    assert recall(way) >= recall("stock") - 0.02 > 0.3
+
+
+def test_no_split_for_a_gap_that_is_small_beside_the_whole_round(tmp_path):
+    class Polled(FixedGrid):
+        """As under a SuperLink, most of a task's time is in none of its three phases."""
+
+        def timing(self, message_id):
+            timing = super().timing(message_id)
+            return replace(timing, compute_s=timing.compute_s - 7)
+
+    fit = toward([normal(8, 8)] * 4)
+    grid = Polled([FixedSite(site_app(n, fit), s) for n, s in enumerate([7.1, 7.1, 7.1, 8.6])])
+    start("own", grid, {"w": np.zeros((8, 8))}, 12, out=tmp_path)
+    assert ",async," not in (tmp_path / "tasks.csv").read_text()
+
+
+# The long step
+
+
+def test_the_long_step_is_quicker_where_steps_are_short():
+    goals = [normal(30, 30) + normal(30, 30, seed=site + 1) for site in range(8)]
+
+    def error(way):
+        model = trained(way, grid_of(toward(goals, 0.02), [1] * 8), {"w": 0 * goals[0]}, 40)
+        return np.linalg.norm(model["w"] - np.mean(goals, axis=0))
+
+    assert error("none") < error("stock") / 3
+
+
+@pytest.mark.parametrize("sites", [1, 2, 10])
+@pytest.mark.parametrize("rate", [0.5, 1.0, 1.7])
+def test_the_long_step_settles_with_few_sites_and_high_rates(sites, rate):
+    goals = [normal(30, 30) + 3 * normal(30, 30, seed=site + 1) for site in range(sites)]
+    model = trained("none", grid_of(toward(goals, rate), [1] * sites), {"w": 0 * goals[0]}, 30)
+    np.testing.assert_allclose(model["w"], np.mean(goals, axis=0), atol=0.01)
+
+
+@pytest.mark.parametrize("trouble", ["NaN", "raises", "leaps", "loss"])
+def test_a_step_that_the_sites_cannot_train_from_is_undone(trouble, tmp_path):
+    goals = [normal(30, 30) + normal(30, 30, seed=site + 1) for site in range(5)]
+    best = np.mean(goals, axis=0)
+
+    def fit(site, model, config):
+        is_past = np.vdot(model["w"], best) > 1.05 * np.vdot(best, best)
+        model, _ = toward(goals, 0.7)(site, model, config)
+        if is_past and trouble == "raises":
+            raise FloatingPointError
+        factor = {"NaN": np.nan, "leaps": -3}.get(trouble, 1) if is_past else 1
+        return {"w": model["w"] * factor}, {"loss": 1e3 if is_past and trouble == "loss" else 1.0}
+
+    model = trained("none", grid_of(fit, [1] * 5), {"w": 0 * best}, 12, out=tmp_path)
+    np.testing.assert_allclose(model["w"], best, atol=0.05)
+    assert summary(tmp_path)["steps_undone"] > 0
+
+
+@pytest.mark.parametrize("shown_by", ["loss", "weights"])
+def test_a_diverged_run_is_no_success(shown_by, tmp_path):
+    def fit(site, model, _):
+        size = float(np.square(model["w"]).mean())
+        return {"w": -3 * model["w"]}, {"loss": size} if shown_by == "loss" else {}
+
+    with pytest.raises(RunError, match=f"diverged.*{shown_by}"):
+        start("own", grid_of(fit, [1, 1]), {"w": normal(4, 4)}, 16, out=tmp_path)
+    assert not (tmp_path / "summary.json").exists()
+
+
+# The codec
+
+
+@pytest.mark.parametrize(("bytes_per_s", "codec"), [(1e9, "none"), (1e6, "int8"), (1e4, "int4")])
+def test_the_codec_is_as_hard_as_the_links_call_for(bytes_per_s, codec, tmp_path):
+    first, goals = normal(300, 300), [normal(300, 300, seed=site) for site in (1, 2)]
+    grids = [grid_of(toward(goals, 0.1), [5, 5], bytes_per_s) for _ in range(2)]
+    stock = trained("stock", grids[0], {"w": first}, 15, lambda: FedAvg(fraction_evaluate=0))
+    ours = trained("own", grids[1], {"w": first}, 15, evaluate_every=0, out=tmp_path)
+    assert summary(tmp_path)["codec"] == codec
+    share = {"none": 1, "int8": 0.31, "int4": 0.2}[codec]
+    assert grids[1].bytes_sent / grids[0].bytes_sent == pytest.approx(share, abs=0.02)
+    np.testing.assert_allclose(ours["w"], stock["w"], atol=1e-5 if codec == "none" else 0.02)
+
+
+@each_way
+def test_a_regression_on_unscaled_features_bears_a_slow_link(way):
+    inputs, labels = datasets.load_breast_cancer(return_X_y=True)
+
+    def fit(site, model, _):
+        learner = LogisticRegression(warm_start=True, max_iter=20)
+        learner.coef_, learner.intercept_ = model["coef"], model["intercept"]
+        with warnings.catch_warnings(action="ignore"):
+            learner.fit(inputs[site::3], labels[site::3])
+        return {"coef": learner.coef_, "intercept": learner.intercept_}, {}
+
+    first = {"coef": np.zeros((1, 30)), "intercept": np.zeros(1)}
+    model = trained(way, grid_of(fit, [1] * 3, bytes_per_s=100), first, 12)
+    assert ((inputs @ model["coef"][0] + model["intercept"] > 0) == labels).mean() > 0.91
+
+
+# Structure
+
+
+@pytest.mark.parametrize("bytes_per_s", [1e12, SLOW_LINK], ids=["whole", "coded"])
+@pytest.mark.parametrize(
+    ("way", "strategy"),
+    [
+        ("none", FedAvg),
+        ("own", FedAvg),
+        ("own", lambda: FedAvgM(server_momentum=0.9)),
+        ("own", FedAdam),
+    ],
+)
+def test_what_all_sites_keep_the_global_model_keeps(way, strategy, bytes_per_s, tmp_path):
+    rank, mask = np.random.default_rng(9).random((64, 64)), np.triu(np.full((20, 20), -np.inf), 1)
+
+    def fit(site, model, config):
+        assert model["spread"].min() > 0
+        step = {n: 0.9 * model[n] + 0.1 * normal(64, 64, seed=site + 1) for n in ("a", "pruned")}
+        return model | {
+            "a": step["a"],
+            "same": step["a"],
+            "flipped": step["a"].T,
+            "pruned": step["pruned"] * (rank > 0.05 * config["server-round"]),
+            "spread": model["spread"] * np.float32(0.1) + np.float32(1e-7),
+            "lowest seen": np.minimum(model["lowest seen"], np.float32(site)),
+        }, {}
+
+    first = {name: normal(64, 64) for name in ("a", "same", "pruned", "frozen")}
+    first |= {"flipped": first["a"].T, "spread": np.ones((20, 20), np.float32) + np.eye(20, k=1)}
+    first |= {"mask": mask, "lowest seen": np.array(np.inf, np.float32)}
+    grid = grid_of(fit, [1, 1, 1, 5], bytes_per_s)
+    with np.errstate(invalid="ignore"):  # Flower's optimisers subtract infinities.
+        model = trained(way, grid, first, 12, strategy, out=tmp_path)
+    assert np.array_equal(model["pruned"] != 0, rank > 0.6)
+    assert np.array_equal(model["same"], model["a"]) and np.array_equal(
+        model["flipped"].T, model["a"]
+    )
+    assert np.array_equal(model["mask"], mask) and np.array_equal(model["frozen"], first["frozen"])
+    assert model["spread"].min() > 0 and np.isfinite(model["lowest seen"])
+    assert summary(tmp_path)["updates_refused"] == summary(tmp_path)["tasks_failed"] == 0
+
+
+@pytest.mark.parametrize("codec", ["", "int4"])
+@pytest.mark.parametrize("way", WAYS)
+def test_arrays_that_no_site_returns_become_the_sites_own(way, codec):
+    def fit(site, model, config):
+        assert ("head" in model) == (config["server-round"] == 1)
+        return {"body": model["body"] + 1}, {}
+
+    first = {"head": normal(20, 20), "body": np.zeros((20, 20), np.float32)}
+    model = trained(way, grid_of(fit, [1, 1]), first, 4, codec=codec)
+    assert list(model) == list(trained("stock", grid_of(fit, [1, 1]), first, 4)) == ["body"]
+    assert model["body"] == pytest.approx(4)
+
+
+def test_an_array_that_the_model_lacks_is_refused_at_once_by_name():
+    grid = grid_of(lambda site, model, _: (model | {"extra": np.ones(2)}, {}), [1, 1])
+    with pytest.raises(RunError, match="'extra' is not in the model"):
+        start("own", grid, {"w": np.ones(2)}, 3)
+    assert grid.now() < 2
+
+
+# The strategy
+
+
+class Decaying(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["rate"] /= 2
+        tasks = super().configure_train(server_round, arrays, config, grid)
+        return [Message(t.content, t.metadata.dst_node_id, "train.adapt", ttl=77) for t in tasks]
+
+
+def add_rate(site, model, config):
+    assert config.keys() == {"rate", "server-round"}
+    return {"w": model["w"] + config["rate"]}, {}
+
+
+def test_a_strategys_config_and_message_type_and_ttl_are_kept_also_across_a_resume(tmp_path):
+    class Watched(FixedGrid):
+        def push_messages(self, messages):
+            lives.update(message.metadata.ttl for message in messages)
+            return super().push_messages(messages)
+
+    lives, options = set(), {"out": tmp_path, "resume": True, "evaluate_every": 0}
+    for rounds in (2, 4):
+        grid = Watched([FixedSite(site_app(n, add_rate, action="adapt")) for n in range(2)])
+        config = ConfigRecord({"rate": 16.0})
+        model = trained(
+            "own", grid, {"w": np.zeros(1)}, rounds, Decaying, train_config=config, **options
+        )
+    assert (model["w"], lives) == (8 + 4 + 2 + 1, {77})
+
+
+def test_a_strategy_may_change_the_model_that_it_sends():
+    class Halving(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            arrays["w"] = Array(arrays["w"].numpy() / 2)
+            return super().configure_train(server_round, arrays, config, grid)
+
+    grid = grid_of(lambda site, model, _: ({"w": model["w"] + 1}, {}), [1, 1, 1, 9], SLOW_LINK)
+    model = trained("own", grid, {"w": np.zeros((70, 70), np.float32)}, 8, Halving)
+    assert model["w"] == pytest.approx(2 - 0.5**7)
+
+
+def test_a_methods_local_steps_win_over_the_train_config():
+    asked = []
+
+    def fit(site, model, config):
+        asked.append(config["local-steps"])
+        return {"w": model["w"] + 1}, {"steps": config["local-steps"]}
+
+    seconds = [lambda task, s=s: s * task.content["config"].get("local-steps", 0) for s in (1, 3)]
+    config = ConfigRecord({"local-steps": 20})
+    start(
+        "none",
+        grid_of(fit, seconds),
+        {"w": np.zeros(1)},
+        8,
+        method="fedcompass",
+        train_config=config,
+    )
+    assert asked[:2] == [20, 20] and min(asked) < 10
+
+
+class OwnLoop(FedAvg):
+    def start(self, *arguments, **options):
+        return super().start(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "way_out"), [(OwnLoop, "on_round"), (legacy.FedAvg, "flwr.serverapp.strategy")]
+)
+def test_a_strategy_that_cannot_be_honoured_is_refused_before_the_grid_is_touched(
+    strategy, way_out
+):
+    with pytest.raises(InputError, match=way_out):
+        deploy.start(strategy(), None, to_record({"w": np.zeros(1)}))
+
+
+def test_a_legacy_client_is_refused_at_its_first_task():
+    app = ClientApp(client_fn=lambda context: NumPyClient().to_client())
+    grid = FixedGrid([FixedSite(app), FixedSite(app)])
+    with pytest.raises(InputError, match=r"NumPyClient.*@app.train"):
+        start("own", grid, {"w": np.zeros(1)}, 3)
