@@ -1,0 +1,1 @@
+"""Unlike Flower apps, trained by stock Flower and by `deploy.start` on its defaults."""
