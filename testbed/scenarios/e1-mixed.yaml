@@ -1,12 +1,13 @@
-# e1-small with links as unequal as those of real research networks, so that some clients are slow
-# to reach. Of the Topology Zoo's networks that state their speeds, the median has a spread of 1.2.
+# e1-small's training on GÉANT's graph of 2001, whose outlying sites have only one link.
+# The speeds are generated, with the spread that the Topology Zoo's speeds for that network have.
 network:
   backend: sim
-  topology: gabriel/15/9
+  topology: topozoo/Geant2001
   capacity_mbps: 100  # The median link.
-  capacity_spread: 1.2
+  capacity_spread: 2
   latency_ms: 2
   clients: 15
+  placement: {clients: random}
 training:
   rounds: 60
   target_accuracy: 0.49  # e1-small's
