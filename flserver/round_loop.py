@@ -7,6 +7,7 @@ from typing import Any, Protocol, cast
 
 from flwr.serverapp import Grid
 
+from flcommon.arrays import size_bytes
 from flcommon.records import copy_of, from_array, to_array
 from flserver.aggregation.strategy import BoundedGrid
 from flserver.config import TrainingConfig
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 #: Tries at a round that bring no update, before the run fails.
 FRUITLESS_TRIES = 5
+#: On a virtual clock, the server's step costs as much as taking this many updates.
+STEP_PASSES = 4
 _NO_PLAN = Plan({}, frozenset(), frozenset(), {}, None)
 
 
@@ -147,22 +150,25 @@ class RoundLoop:
         while True:
             method.round = Round(number, last=self._config.rounds)
             earlier, undone = len(tally.ended), self.steps_undone
-            plan, network = self._train()
+            plan = self._train()
             self._record()  # Before the strategy aggregates again.
             if self._recorder.stops():  # An earlier round's model did it.
                 return
             self._controller.report(tally.ended[earlier:])
-            if self.steps_undone == undone:
+            if self.steps_undone != undone:
+                tally.drop_merged(earlier)
+                continue
+            if method.round.received:
+                method.merge()
+                self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
+            if not (method.round.received and method.another_exchange()):
                 break
-            tally.drop_merged(earlier)
-        if method.round.received:
-            method.merge()
         stage1 = method.stage1
         if stage1.names is None and stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]
-        self._finish(plan, network)
+        self._finish(plan)
 
-    def _finish(self, plan: Plan, network: dict[str, Any] | None) -> None:
+    def _finish(self, plan: Plan) -> None:
         """Hand the round to the sites to evaluate, and then to the recorder."""
         method, tally, number = self._method, self._exchange.tally, self._method.round.number
         start_s, self._end_s = self._end_s, self._now()
@@ -184,43 +190,43 @@ class RoundLoop:
             tally.ended,
             [task.row for task in tasks.values()],
             metrics,
-            network,
+            tally.network,
             self._state(),
             evaluated,
         )
         self._stopped()
 
-    def _train(self) -> tuple[Plan, dict[str, Any] | None]:
+    def _train(self) -> Plan:
         """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes."""
-        exchange, round_ = self._exchange, self._method.round
+        exchange, tally, round_ = self._exchange, self._exchange.tally, self._method.round
         self._await_clients(1)
         for attempt in range(FRUITLESS_TRIES):
-            orders, plan, network = self._orders(attempt), _NO_PLAN, None
+            orders, plan = self._orders(attempt), _NO_PLAN
             if orders is None:
-                return plan, network
+                return plan
             if orders:
                 addresses = {client: order.site.address for client, order in orders.items()}
                 self._planner.server_s = self._now() - self._trained_s
                 plan = self._planner.plan(addresses, self.clients.which(State.OVERDUE), self._now())
-                network = self._controller.picture(plan.reply)
+                tally.network = tally.network or self._controller.picture(plan.reply)
                 exchange.run(orders, plan, self._stopped)
                 self._trained_s = self._now()
             if self._recorder.stops():
-                return plan, network
+                return plan
             undone = self._method.undo()
             self.steps_undone += undone
             if undone or round_.received:
-                return plan, network
-            if exchange.tally.misfits >= len(orders) > 0:  # Asking again would change nothing.
+                return plan
+            if tally.misfits >= len(orders) > 0:  # Asking again would change nothing.
                 break
-            log.warning("round %d has no update yet: %s", round_.number, exchange.tally.last_fault)
+            log.warning("round %d has no update yet: %s", round_.number, tally.last_fault)
             self._pause(2.0**attempt)
             self._await_clients(1)
             exchange.judge()
             if round_.received:
-                return plan, network
+                return plan
         self._record()
-        raise RunError(f"round {round_.number} got no usable update: {exchange.tally.last_fault}")
+        raise RunError(f"round {round_.number} got no usable update: {tally.last_fault}")
 
     def _pause(self, seconds: float) -> None:
         until_s = self._now() + seconds

@@ -54,6 +54,8 @@ class Update:
     #: The name of that record, and the arrays in it. Those that it lacked count as unchanged.
     key: str = "arrays"
     sent: tuple[str, ...] = ()
+    #: The `local-steps` that the method gave the task.
+    asked_steps: int | None = None
 
     @property
     def late(self) -> bool:

@@ -70,8 +70,7 @@ class VirtualGrid(TimedGrid):
         self._clients = {}
         for partition, site in enumerate(sites):
             node = _FIRST_NODE_ID + partition
-            config = {"partition-id": partition, "num-partitions": len(sites)}
-            context = Context(0, node, {**config}, RecordDict(), {})
+            context = Context(0, node, workload.node_config(partition), RecordDict(), {})
             self._clients[node] = _Client(site, partition, context)
         self._ids = (f"{number:09d}" for number in itertools.count())
         self._tasks: dict[str, _Task] = {}
@@ -124,7 +123,14 @@ class VirtualGrid(TimedGrid):
         self._news = False
 
     def charge_codec(self, model_bytes: int) -> None:
-        until_s = self.now() + self._codec_s(model_bytes)
+        self._spend(self._codec_s(model_bytes))
+
+    def charge_merge(self, model_bytes: int) -> None:
+        self._spend(model_bytes * self.wire_scale / (self._workload.config.merge_mb_per_s * 1e6))
+
+    def _spend(self, seconds: float) -> None:
+        """Let the network and the clients go on while the server works."""
+        until_s = self.now() + seconds
         while self._step(until_s):
             pass
 

@@ -35,6 +35,7 @@ def run(
     workload = workload or Workload(
         config.data, config.model, config.client, len(sites), config.seed
     )
+    workload.own_codecs = config.training.own_codecs()
     start_s = elapsed_s(out) if resume else 0.0
     network = SimNetwork(layout, config.network, config.controller, config.seed, start_s)
     facts = {"backend": "sim", "slow_clients": [sites[i].name for i in sorted(workload.slow)]}

@@ -108,6 +108,9 @@ class ClientConfig(Settings):
     codec_mb_per_s: float = Field(
         300, gt=0, description="Simulated speed of encoding or decoding, in MB of float32 model."
     )
+    merge_mb_per_s: float = Field(
+        1000, gt=0, description="Simulated speed at which the server checks and adds up updates."
+    )
     workers: int | None = Field(
         None,
         ge=1,

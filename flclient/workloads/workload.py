@@ -4,12 +4,12 @@ import functools
 import hashlib
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, Message, MetricRecord, UserConfig
 from flwr.clientapp import ClientApp
 
 from flclient.workloads.app import ExperimentApp, bundled_app
@@ -19,6 +19,7 @@ from flclient.workloads.models import MODELS
 from flclient.workloads.splits import split
 from flclient.workloads.training import Learner, choose_device, seeded
 from flcommon import memory
+from flcommon.codecs import ALLOWED_KEY
 from flcommon.records import array_bytes
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
@@ -42,6 +43,8 @@ class Workload:
         torch.set_num_threads(1)
         self.config = client
         self.clients = clients
+        #: The import paths of the user's codecs, which the clients are to accept.
+        self.own_codecs: Sequence[str] = ()
         self._seed = seed
         self.device = choose_device(client.device)
         slow = np.random.default_rng(seed).permutation(clients)[
@@ -102,6 +105,11 @@ class Workload:
             return self._learner.evaluate(arrays)
         return self._own_evaluate(server_round, arrays) if self._own_evaluate else None
 
+    def node_config(self, partition: int) -> UserConfig:
+        """What a client finds in `context.node_config`."""
+        allowed = {ALLOWED_KEY: ",".join(self.own_codecs)} if self.own_codecs else {}
+        return {"partition-id": partition, "num-partitions": self.clients, **allowed}
+
     def client_app(self, paced: bool) -> ClientApp:
         """The app of every client. If `paced`, no task returns before its stated compute time."""
         pace = self.compute_s if paced else None
@@ -121,7 +129,7 @@ class Workload:
             steps = self._learner.steps_per_pass(examples)
             passes = config.get("local-steps", self.config.epochs * steps) / steps
         else:
-            examples, passes = _examples(reply), 1
+            examples, passes = _examples(reply), config.get("task-share", 1)
         pass_s = self.config.compute_s
         if pass_s is None:
             pass_s = SECONDS_PER_SAMPLE * examples

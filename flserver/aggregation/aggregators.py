@@ -33,6 +33,9 @@ class Aggregator:
         """The model to go back to, if the added updates show that the last step went wrong."""
         return None
 
+    def forget_sizes(self) -> None:
+        """The next tasks are of another length, so their changes say nothing of the last step."""
+
     def result(self, model: Arrays) -> Arrays:
         return model
 

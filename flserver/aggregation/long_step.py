@@ -142,7 +142,6 @@ class LongStep(RunningMean):
         return self._delivered
 
     def forget_sizes(self) -> None:
-        """The next tasks are of another length, so their changes say nothing of the last step."""
         self._last = None
 
     def step(self, model: Arrays, round_: Round) -> Arrays:

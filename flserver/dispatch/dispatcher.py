@@ -169,5 +169,6 @@ class Dispatcher:
             reply=reply,
             key=key,
             sent=sent,
+            asked_steps=task.settings.get("local-steps"),
         )
         return EndedTask(row, update)

@@ -4,7 +4,9 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from flcommon import arrays
 from flserver.config import DEADLINE_FACTOR, LEAST_DEADLINE_S, TrainingConfig
 from flserver.dispatch.clients import Clients, State
 from flserver.dispatch.dispatcher import Dispatcher, EndedTask, Task
@@ -32,6 +34,8 @@ class Tally:
     metrics: dict[str, list[MetricRow]] = field(default_factory=dict)
     #: The arrays that any update had.
     names: set[str] = field(default_factory=set)
+    #: The links and paths of its first exchange.
+    network: dict[str, Any] | None = None
     merged_late: int = 0
     misfits: int = 0
     last_fault: str = "no client answered by the deadline"
@@ -53,10 +57,10 @@ class Exchange:
         method: Method,
         config: TrainingConfig,
         now: Callable[[], float],
-        on_update: Callable[[TaskRow, float], None],
+        on_update: Callable[[TaskRow, float, float], None],
         number_tasks: bool,
     ) -> None:
-        """`on_update` gets each sound update's row and seconds.
+        """`on_update` gets each sound update's row, its seconds and its length in passes.
 
         With `number_tasks`, a task's config has `task`, by which an experiment seeds its client.
         """
@@ -170,7 +174,8 @@ class Exchange:
                 self._fail(self._dispatcher.refuse(ended, fault or ""))
                 continue
             self.clients[update.client] = State.IDLE
-            self._on_update(ended.row, update.took_s)
+            self._on_update(ended.row, update.took_s, method.passes(update.client))
+            self._grid.charge_merge(arrays.size_bytes(update.base))
             round_.now_s = self._now()
             barred = update.late and method.must_wait_for_all
             merged = not barred and method.receive(update, round_)

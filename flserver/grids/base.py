@@ -65,6 +65,9 @@ class TimedGrid(Grid):
     def charge_codec(self, model_bytes: int) -> None:
         """Account for one encoding or decoding of a model. Only a virtual clock needs to."""
 
+    def charge_merge(self, model_bytes: int) -> None:
+        """Likewise for checking and adding up that many bytes of updates."""
+
     def get_node_ids(self) -> Iterable[int]:
         return list(self.sites())
 

@@ -94,6 +94,14 @@ class Method(ABC):
         """Choose the clients that the round waits for."""
         return Split(fastest_first(completion_times(forecasts)), [])
 
+    def pace(self, forecasts: Mapping[str, Forecast]) -> bool:
+        """Before `split`: set the lengths of the next tasks. True asks for new forecasts."""
+        return False
+
+    def passes(self, client: str) -> float:
+        """The length of a client's next or present task, as a multiple of a whole one."""
+        return 1.0
+
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         """Choose the idle clients that start a task now.
 
@@ -121,6 +129,10 @@ class Method(ABC):
 
         The round then trains again.
         """
+        return False
+
+    def another_exchange(self) -> bool:
+        """After `merge`: whether the round goes on with new tasks."""
         return False
 
     def result(self) -> Arrays:

@@ -1,13 +1,15 @@
 """A method made of three parts: a splitter, a policy for late updates and an aggregator."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flcommon.arrays import Arrays
 from flserver.aggregation.aggregators import Aggregator, by_strategy
 from flserver.aggregation.late_updates import DropLate, DropStale
-from flserver.methods.base import Method, Round
+from flserver.methods.base import Assignments, Method, Round
 from flserver.partition import Split
+from flserver.planning.short_tasks import ShortTasks
 from flserver.planning.splitters import WaitForAll
 from flserver.update import Forecast, Update
 
@@ -20,11 +22,31 @@ class Composed(Method):
         self.splitter: WaitForAll = WaitForAll()
         self.late: DropLate = DropStale()
         self.aggregator: Aggregator = by_strategy(self.stage1)
+        self.short_tasks: ShortTasks | None = None
+
+    def pace(self, forecasts: Mapping[str, Forecast]) -> bool:
+        if changed := bool(self.short_tasks and self.short_tasks.plan(forecasts, self.round)):
+            self.aggregator.forget_sizes()
+        return changed
+
+    def passes(self, client: str) -> float:
+        return self.short_tasks.passes(client) if self.short_tasks else 1.0
 
     def split(self, forecasts: Mapping[str, Forecast]) -> Split:
+        if self.short_tasks and self.short_tasks.count > 1:  # They arrive together.
+            return super().split(forecasts)
         return self.splitter.split(forecasts, self.round)
 
+    def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
+        chosen = super().assign(idle, round_)
+        return {c: self.short_tasks.settings(c) for c in chosen} if self.short_tasks else chosen
+
+    def another_exchange(self) -> bool:
+        return bool(self.short_tasks and self.short_tasks.another_exchange())
+
     def receive(self, update: Update, round_: Round) -> bool:
+        if self.short_tasks:
+            update = replace(update, examples=self.short_tasks.weight(update))
         if taken := self.late.receive(update, self.aggregator):
             self.splitter.received(update)
         return taken
@@ -46,8 +68,11 @@ class Composed(Method):
         return self.aggregator.result(self.model)
 
     def state(self) -> dict[str, Any]:
-        return self.splitter.state() | self.aggregator.state()
+        short_tasks = self.short_tasks.state() if self.short_tasks else {}
+        return self.splitter.state() | self.aggregator.state() | short_tasks
 
     def restore(self, state: dict[str, Any]) -> None:
         self.splitter.restore(state)
         self.aggregator.restore(state)
+        if self.short_tasks:
+            self.short_tasks.restore(state)

@@ -8,6 +8,7 @@ from flcommon.codecs import AUTO
 from flserver.aggregation.late_updates import ReuseLatest
 from flserver.aggregation.long_step import LongStep
 from flserver.methods.composed import Composed
+from flserver.planning.short_tasks import ShortTasks
 from flserver.planning.splitters import SplitWhereItPays
 from hybridflow_utils.settings import Settings
 
@@ -18,6 +19,7 @@ class TunedOptions(Settings):
     whiten: bool = Field(True, description="Even each step out over its directions.")
     average: bool = Field(True, description="Average the delivered model while training swings.")
     split: bool = Field(True, description="Leave a tail of slow clients behind.")
+    short_tasks: bool = Field(True, description="Exchange several times in a pass, where it pays.")
     stagger: bool = Field(True, description="Let the controller order the downloads.")
 
 
@@ -36,3 +38,4 @@ class Tuned(Composed):
             self.splitter = SplitWhereItPays(self.late.can_stand_in)
         if not self.stage1.chosen_by_user:
             self.aggregator = LongStep(self.stage1, self.options)
+            self.short_tasks = ShortTasks() if self.options.short_tasks else None

@@ -1,6 +1,6 @@
 """Each client's smoothed past times."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
@@ -19,8 +19,8 @@ class PastTimes:
         self._phases: dict[str, dict[str, float]] = {phase: {} for phase in _PHASES}
         self._measured_once: set[str] = set()
 
-    def learn(self, task: TaskRow, took_s: float, passes: float = 1.0) -> None:
-        """Take the times of a task that trained for `passes` of a usual one."""
+    def learn(self, task: TaskRow, took_s: float, passes: float) -> None:
+        """Take the times of a task that trained for `passes` of a whole one."""
         client = task.client
         # A first task also loads the app and its data, so the second replaces its times.
         if client not in self._phases["compute"]:
@@ -40,17 +40,19 @@ class PastTimes:
                 past = known.get(client, sample)
                 known[client] = SMOOTHING * sample + (1 - SMOOTHING) * past
 
-    def forecasts(self, downloads: dict[str, int], upload_bytes: int) -> dict[str, Forecast]:
+    def forecasts(
+        self, downloads: dict[str, int], upload_bytes: int, passes: Callable[[str], float]
+    ) -> dict[str, Forecast]:
         """A client with no past of its own is taken to be like the others."""
         means = {phase: fmean(known.values()) for phase, known in self._phases.items() if known}
 
-        def expect(phase: str, client: str, units: int) -> float | None:
+        def expect(phase: str, client: str, units: float) -> float | None:
             return self._phases[phase].get(client, means[phase]) * units if phase in means else None
 
         return {
             client: Forecast(
                 expect("s2c", client, size),
-                expect("compute", client, 1),
+                expect("compute", client, passes(client)),
                 expect("c2s", client, upload_bytes),
                 overhead_s=expect("overhead", client, 1) or 0.0,
             )

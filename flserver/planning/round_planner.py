@@ -73,6 +73,8 @@ class RoundPlanner:
         self._codec.apply(round_.number == round_.last)
         if changed:
             forecasts, reply, _ = self._forecast(addresses, now_s)
+        if self._method.pace(forecasts):
+            forecasts, reply, _ = self._forecast(addresses, now_s)
 
         excused = {client: "its last task is overdue" for client in overdue if client in addresses}
         if reply and reply.estimates.keys() - excused and not round_.is_closing:
@@ -103,7 +105,7 @@ class RoundPlanner:
         idle = addresses.keys() - busy or addresses
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
-        forecasts = self.past_times.forecasts(downloads, upload_bytes)
+        forecasts = self.past_times.forecasts(downloads, upload_bytes, method.passes)
 
         routed = {c: address for c, address in addresses.items() if _is_ipv4(address)}
         reply = self._controller.estimate(

@@ -48,6 +48,7 @@ class Roles:
         )
         self._start_s = checkpoint.elapsed_s(job.out) if job.resume else 0.0
         self._offline = absent(layout.churn, self._start_s)
+        self._workload.own_codecs = config.training.own_codecs()
         gc.freeze()  # Or each fork's collector would touch, and so copy, every object's page.
 
     def server(self, resume: bool) -> None:
@@ -96,10 +97,10 @@ class Roles:
             level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True
         )
         names = [host.name for host in self._layout.clients]
-        node_config = {"partition-id": names.index(name), "num-partitions": len(names)}
+        node_config = self._workload.node_config(names.index(name))
         app = self._workload.client_app(paced=self._config.client.compute_s is not None)
         counted = partial(_count_overruns, app)
-        stream.serve(counted, self._address, name, dict(node_config), insecure=True)
+        stream.serve(counted, self._address, name, node_config, insecure=True)
 
 
 def _count_overruns(app: ClientApp, task: Message, context: Context) -> Message:
