@@ -30,6 +30,8 @@ MAX_SWITCHES = 2_000
 MAX_LINKS = 100_000  # directed
 #: A switch port whose name starts so is a tunnel, and shares its site's access link with the rest.
 TUNNEL_PORT_PREFIX = "hfvx"
+#: A relay passes data on in pieces of this size, so each hop of a tree adds one piece's time.
+PIECE_BYTES = 32 * 2**10
 
 
 def is_host_address(address: IPv4Address) -> bool:
@@ -64,6 +66,15 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
+class RelayRequest(Message):
+    """Asks for trees over which sites forward a shared download, and add up their uploads."""
+
+    members: list[ClientId] = Field(description="Clients that take part; busy ones are left out")
+    relays: list[ClientId] = Field(description="Those of them that accept other sites")
+    download_bytes: Size | None = Field(None, description="What all download; null if nothing")
+    summand_bytes: Size | None = Field(None, description="Size of a sum; null for direct uploads")
+
+
 class EstimateRequest(Message):
     """Asks for each client's two paths, installed, and the time a transfer takes on them."""
 
@@ -77,11 +88,15 @@ class EstimateRequest(Message):
     compute_s: dict[ClientId, Seconds] = Field({}, description="Expected compute times")
     relaxed: list[ClientId] = Field([], description="Clients that the round will not wait for")
     stagger: bool = Field(False, description="Whether the server honours the reply's start_s")
+    relay: RelayRequest | None = None
 
     @model_validator(mode="after")
     def _names_only_its_clients(self) -> Self:
-        for key in ("busy", "compute_s", "relaxed"):
-            if unknown := set(getattr(self, key)).difference(self.clients):
+        lists = {key: getattr(self, key) for key in ("busy", "compute_s", "relaxed")}
+        if self.relay:
+            lists["relay"] = self.relay.members + self.relay.relays
+        for key, names in lists.items():
+            if unknown := set(names).difference(self.clients):
                 raise ValueError(f"{key} names {min(unknown)!r}, which is not in clients")
         return self
 
@@ -94,6 +109,9 @@ class ReportRequest(Message):
     measurements: dict[ClientId, tuple[Seconds, Seconds]] = Field(max_length=MAX_CLIENTS)
     sizes: dict[ClientId, tuple[Size, Size]] = Field(
         {}, max_length=MAX_CLIENTS, description="Bytes sent, where not those of the estimate"
+    )
+    relayed_s: tuple[Seconds, Seconds] = Field(
+        (0.0, 0.0), description="Measured download_s and upload_s of the latest relay plan, or 0"
     )
 
 
@@ -110,6 +128,40 @@ class Paths(Message):
     c2s: tuple[DatapathId, ...]
 
 
+class Tree(Message):
+    """Carries `share` of the bytes. A client whose parent is null is a child of the server."""
+
+    share: float = Field(gt=0, le=1)
+    parents: dict[ClientId, ClientId | None]
+
+    @model_validator(mode="after")
+    def _lists_parents_first(self) -> Self:
+        seen: set[str | None] = {None}
+        for client, parent in self.parents.items():
+            if parent not in seen:
+                raise ValueError(f"{client!r} comes before its parent {parent!r}")
+            seen.add(client)
+        return self
+
+
+class RelayPlan(Message):
+    """An exchange over trees. A direction with no trees goes direct.
+
+    A direction's trees all span the same clients, and their shares add up to 1.
+    """
+
+    download: list[Tree] = []
+    upload: list[Tree] = []
+    estimates: dict[ClientId, tuple[float, float]] = Field(description="Each member's times")
+    download_s: float = Field(description="Until the last member has the download")
+    upload_s: float = Field(description="From the last member's end of compute to the last byte")
+    exchange_s: float = Field(description="The members' whole exchange, with their compute")
+    direct_exchange_s: float = Field(description="The same without trees")
+    paths: list[tuple[Address, Address, tuple[DatapathId, ...]]] = Field(
+        [], description="Source, destination and installed path of each hop of the trees"
+    )
+
+
 class EstimateReply(Message):
     """Each requested client is either in `estimates` and `paths`, or in `unreachable`."""
 
@@ -119,6 +171,7 @@ class EstimateReply(Message):
     paths: dict[ClientId, Paths]
     unreachable: list[ClientId] = []
     start_s: dict[ClientId, float] = Field({}, description="Wait before starting the download")
+    relay: RelayPlan | None = Field(None, description="Given only where it beats going direct")
 
 
 class LinkState(Message):
