@@ -1,12 +1,15 @@
 """What the round loop needs from a transport beyond Flower's `Grid`."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from flwr.app import Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
+
+from sdn_protocol.messages import Tree
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,29 @@ class Site:
 
     name: str
     address: str
+    #: Whether other sites can connect to it, so that it may have children in a tree.
+    relays: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """The trees of one relayed transfer, by site name, and the time that it should take.
+
+    A site that takes no part is left out, and its children get its parent.
+    """
+
+    trees: Sequence[Tree]
+    expected_s: float
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The summands of exactly these tasks, added modulo their type's range."""
+
+    total: np.ndarray
+    message_ids: frozenset[str]
+    #: False if the summands came one by one.
+    relayed: bool
 
 
 @dataclass(frozen=True)
@@ -40,6 +66,8 @@ class TimedGrid(Grid):
     virtual: bool = False
     #: Replies turned away for coming twice or for answering another client's task.
     refused: int = 0
+    #: Relayed transfers, or sites' parts in them, that had to go direct after all.
+    fallbacks: int = 0
     _run: Run | None = None
 
     @abstractmethod
@@ -61,6 +89,26 @@ class TimedGrid(Grid):
     @abstractmethod
     def abandon(self, message_id: str) -> None:
         """Give up on a task and drop its reply. Its client is left out of `sites` while busy."""
+
+    def push_relayed(
+        self, messages: Sequence[Message], shared: ArrayRecord, route: Route
+    ) -> list[str]:
+        """`push_messages`, where the record `shared` travels down the route's trees.
+
+        A message that does not hold that very object, or whose site is in no tree, goes direct.
+        """
+        return list(self.push_messages(messages))
+
+    def add_up(
+        self, message_ids: Sequence[str], like: np.ndarray, route: Route | None, timeout_s: float
+    ) -> Sum:
+        """Wait for the sum of the summands that these tasks' sites kept back from their replies.
+
+        Each has the size and type of `like`. Without a route, or if a relay fails, they come
+        direct, and those that have not come within `timeout_s` are left out. The sites must have
+        been given no task since. Only a grid on which some site `relays` can do this.
+        """
+        raise NotImplementedError
 
     def charge_codec(self, model_bytes: int) -> None:
         """Account for one encoding or decoding of a model. Only a virtual clock needs to."""
