@@ -69,6 +69,7 @@ class Service:
         self._operations: deque[Operation[None]] = deque()
         self._named_s: dict[str, float] = {}
         self._missing: set[str] = set()
+        self._hops: dict[str, set[Pair]] = {}  # by server, the pairs in its latest trees
         self._maintain_s = now
         self._maintained_version = self.fabric.version
 
@@ -129,7 +130,7 @@ class Service:
         pairs = {client: (request.server, ip) for client, ip in request.clients.items()}
         reply, failed = yield from self._plan(request, pairs, avoid=set())
         if failed:  # try those clients once more, around the switches that failed
-            others = request.model_copy(update={"busy": list(reply.paths)})
+            others = request.model_copy(update={"busy": list(reply.paths), "relay": None})
             again = {client: pairs[client] for client in failed}
             second, _ = yield from self._plan(others, again, avoid=set().union(*failed.values()))
             reply = _merged(reply, second)
@@ -150,7 +151,13 @@ class Service:
         usable = snapshot.model_copy(update={"links": links})
         reply = yield from self._in_thread(partial(self._planner.estimate, usable, request))
         paths = {client: both for client, both in reply.paths.items() if client in pairs}
-        failed = yield from self._install(paths, pairs)
+        hops = {(src, dst): path for src, dst, path in reply.relay.paths} if reply.relay else {}
+        # Acknowledgements take the way back, so that they too are counted as training.
+        both_ways = {pair[::-1]: path[::-1] for pair, path in hops.items()} | hops
+        failed = yield from self._install(paths, pairs, both_ways)
+        self._hops[request.server] = set(both_ways)
+        if failed or any(self.fabric.lacking(*hop) != set() for hop in hops.items()):
+            reply = reply.model_copy(update={"relay": None})
         reply = _only(reply, paths.keys() - failed.keys())
         self._planner.commit(reply)
         return reply, failed
@@ -166,7 +173,7 @@ class Service:
         repaired = yield from self._in_thread(partial(self._planner.repair, self.fabric.snapshot()))
         paths = {client: new for client, new in repaired.items() if new and client in self.clients}
         self.fabric.counts["paths_repaired"] += len(paths)
-        yield from self._install(paths, self.clients)
+        yield from self._install(paths, self.clients, {})
         self._drop_unused()
         yield from self._save_state()
 
@@ -185,12 +192,13 @@ class Service:
         self._missing = ips - known if self.fabric.switches else set()
 
     def _install(
-        self, paths: Mapping[str, Paths], pairs: Mapping[str, Pair]
+        self, paths: Mapping[str, Paths], pairs: Mapping[str, Pair], hops: dict[Pair, Path]
     ) -> Operation[Failures]:
-        """Install paths, and return the clients whose paths the switches have not confirmed."""
+        """Install paths and trees' hops. Return the clients whose paths are unconfirmed."""
         fabric = self.fabric
         wanted = {client: _routes(pairs[client], both) for client, both in paths.items()}
-        routes = {pair: path for both in wanted.values() for pair, path in both.items()}
+        direct = {pair: path for both in wanted.values() for pair, path in both.items()}
+        routes = hops | direct
         involved = {dpid for path in routes.values() for dpid in path}
         fabric.prepare_paths(routes)
         silent = yield from self._confirmation(involved)
@@ -203,7 +211,7 @@ class Service:
                 if lacking is None or lacking:
                     failed.setdefault(client, set()).update(lacking or ())
         kept = {pair for client in wanted.keys() - failed.keys() for pair in wanted[client]}
-        for pair in routes.keys() - kept:
+        for pair in direct.keys() - kept:
             del fabric.routes[pair]
         for client, switches in failed.items():
             log.warning(
@@ -240,7 +248,9 @@ class Service:
             del self.clients[client], self._named_s[client]
             self._planner.forget(client)
         used = {way for pair in self.clients.values() for way in (pair, pair[::-1])}
-        for pair in self.fabric.routes.keys() - used:
+        servers = {server for server, _ in self.clients.values()}
+        self._hops = {server: hops for server, hops in self._hops.items() if server in servers}
+        for pair in self.fabric.routes.keys() - used.union(*self._hops.values()):
             del self.fabric.routes[pair]
         self.fabric.finish_paths()
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,16 +12,24 @@ import networkx as nx
 from controller.config import ControllerConfig
 from controller.core.links import WEIGHTS, LinkStore
 from controller.core.planner import Planner
-from controller.core.sharing import LOCAL_MBPS, Fluid, startup_s, wire_mbit
+from controller.core.sharing import LOCAL_MBPS, Fluid, forwarding_s, startup_s, wire_mbit
 from hybridflow_utils.errors import InputError
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
 from mininet_topos.events import Timeline
 from mininet_topos.links import Ends
-from mininet_topos.topology import Layout
+from mininet_topos.topology import Host, Layout
 from netsim.link import SimLink
+from netsim.relay import HopKey, Relayed
 from sdn_protocol.client import ControllerError
-from sdn_protocol.messages import EstimateReply, EstimateRequest, Paths, ReportRequest, Snapshot
+from sdn_protocol.messages import (
+    EstimateReply,
+    EstimateRequest,
+    Paths,
+    ReportRequest,
+    Snapshot,
+    Tree,
+)
 
 # Polls after which the link store holds nothing but samples of a link's present state.
 SETTLING_POLLS = len(WEIGHTS) + 2
@@ -29,13 +37,14 @@ SETTLING_POLLS = len(WEIGHTS) + 2
 
 @dataclass(slots=True)
 class _Transfer:
-    client: str
-    direction: str
+    src: Host
+    dst: Host
     left_mbit: float  # when it was last counted
     weight: float
     start_s: float
     links: list[int] = field(default_factory=list)
     stalled: bool = False  # for want of a path
+    piece_s: float = 0.0  # the delay of one relayed piece
 
 
 class SimNetwork:
@@ -56,7 +65,10 @@ class SimNetwork:
         self._hosts = {host.ip: host.switch for host in (layout.server, *layout.clients)}
         self._planner = Planner(controller_config)
         self._store = LinkStore(controller_config)
-        self._installed: dict[str, Paths] = {}
+        self._installed: dict[tuple[str, str], tuple[int, ...]] = {}  # by the two addresses
+        self._relayed: list[Relayed] = []
+        #: Relayed downloads whose rest had to go direct.
+        self.fallbacks = 0
 
         self._interval_s = controller_config.poll_interval_s
         self._start_s, self._next_poll = start_s, -SETTLING_POLLS
@@ -95,7 +107,10 @@ class SimNetwork:
         reply = self._planner.estimate(self.snapshot(), request)
         self._planner.commit(reply)
         self._round = request.round
-        self._installed |= {request.clients[client]: paths for client, paths in reply.paths.items()}
+        for client, paths in reply.paths.items():
+            self._install(request.clients[client], paths)
+        if reply.relay:
+            self._installed |= {(src, dst): path for src, dst, path in reply.relay.paths}
         return reply
 
     def report(self, request: ReportRequest) -> None:
@@ -110,24 +125,103 @@ class SimNetwork:
 
         `key` names it in the result of `advance`, and differs from those of transfers under way.
         """
-        # Every method, and a resumed run, meets the same luck in a round.
-        luck = random.Random(f"{self._seed}/{self._round}/{client}/{direction}")
-        weight = luck.lognormvariate(0, self._unevenness)
-        mbit = wire_mbit(nbytes, self._mtu)
-        transfer = self._transfers[key] = _Transfer(client, direction, mbit, weight, self.now)
-        self._route(transfer)
-        if not transfer.stalled:
-            self._fluid.start(key, transfer.links, mbit, transfer.start_s, weight)
+        self._start(key, None, client, direction, wire_mbit(nbytes, self._mtu))
+
+    def send_down(
+        self,
+        keys: Mapping[str, Hashable],
+        trees: Sequence[Tree],
+        nbytes: int,
+        patience_s: float = math.inf,
+    ) -> None:
+        """Start a download on trees over the clients in `keys`. Each key ends on its own.
+
+        After `patience_s`, or once a client that feeds others is cancelled, the rest goes direct.
+        """
+        server = self._layout.server
+        begin_s = max(self._rtt_s(self._path(server, self._clients[c]) or ()) for c in keys)
+        relayed = Relayed("s2c", dict(keys.items()), trees, wire_mbit(nbytes, self._mtu))
+        relayed.deadline_s = self.now + patience_s
+        self._relay(relayed, begin_s)
+
+    def send_up(self, key: Hashable, trees: Sequence[Tree], nbytes: int) -> None:
+        """Start adding up summands that are all ready. `key` ends when the server has the sum."""
+        self._relay(Relayed("c2s", {None: key}, trees, wire_mbit(nbytes, self._mtu)), 0.0)
 
     def cancel(self, key: Hashable) -> None:
         """End a transfer early, if it is under way."""
-        if key in self._transfers:
-            self._count_all()
-            self._crowd(self._transfers.pop(key).links, -1)
-            self._restart_fluid()
+        self._stop([key])
+        for relayed in self._relayed.copy():
+            if relayed.drop(key):
+                self._fall_back(relayed)
 
     def advance(self, until_s: float) -> list[Hashable]:
         """Run to `until_s` or until transfers end, whichever is first, and return their keys."""
+        while True:
+            stop_s = min([until_s, *(relayed.next_s for relayed in self._relayed)])
+            carried = self._carry(stop_s)
+            ended = [key for key in carried if not isinstance(key, HopKey)]
+            for relayed in self._relayed.copy():
+                ended += relayed.update(carried, self.now)
+                if not relayed.keys or self.now >= relayed.deadline_s:
+                    self._fall_back(relayed)
+            if ended or self.now >= until_s or not (carried or stop_s < until_s):
+                return ended
+
+    def _start(
+        self,
+        key: Hashable,
+        parent: str | None,
+        client: str,
+        direction: str,
+        mbit: float,
+        delay_s: float = 0.0,
+    ) -> _Transfer:
+        """Start a transfer between a client and its parent, which is None for the server."""
+        # Every method, and a resumed run, meets the same luck in a round.
+        luck = random.Random(f"{self._seed}/{self._round}/{client}/{direction}{parent or ''}")
+        weight = luck.lognormvariate(0, self._unevenness)
+        upper, lower = (
+            self._clients[parent] if parent else self._layout.server,
+            self._clients[client],
+        )
+        src, dst = (upper, lower) if direction == "s2c" else (lower, upper)
+        transfer = self._transfers[key] = _Transfer(src, dst, mbit, weight, self.now)
+        self._route(transfer)
+        transfer.start_s += delay_s
+        if not transfer.stalled:
+            self._fluid.start(key, transfer.links, mbit, transfer.start_s, weight)
+        return transfer
+
+    def _stop(self, keys: Sequence[Hashable]) -> dict[Hashable, float]:
+        """End those of these transfers that are under way, and return what they had left."""
+        if self._transfers.keys().isdisjoint(keys):
+            return {}
+        self._count_all()
+        stopped = {key: self._transfers.pop(key) for key in keys if key in self._transfers}
+        for transfer in stopped.values():
+            self._crowd(transfer.links, -1)
+        self._restart_fluid()
+        return {key: transfer.left_mbit for key, transfer in stopped.items()}
+
+    def _relay(self, relayed: Relayed, delay_s: float) -> None:
+        for key, mbit in relayed.hops.items():
+            transfer = self._start(key, *key.edge, relayed.direction, mbit, delay_s)
+            relayed.delay_s[key.edge] = transfer.piece_s
+        self._relayed.append(relayed)
+
+    def _fall_back(self, relayed: Relayed) -> None:
+        """Leave the trees. Clients that still wait get direct what the slowest hop had left."""
+        self._relayed.remove(relayed)
+        left = self._stop(list(relayed.hops))
+        share = max((left.get(key, 0.0) / mbit for key, mbit in relayed.hops.items()))
+        self.fallbacks += bool(relayed.keys)
+        for client, key in relayed.keys.items():
+            assert client is not None
+            self._start(key, None, client, "s2c", max(share * relayed.mbit, 1e-6))
+
+    def _carry(self, until_s: float) -> list[Hashable]:
+        """As `advance`, for plain transfers and the hops of relayed ones."""
         while until_s < math.inf or self._can_end():
             while self._changes and self._changes[0][0] <= self.now:
                 self._change_background()
@@ -152,31 +246,38 @@ class SimNetwork:
         return any(may_mend or not transfer.stalled for transfer in self._transfers.values())
 
     def _route(self, transfer: _Transfer) -> None:
-        """Put a transfer on its client's path, in slow start. With no path it stalls."""
+        """Put a transfer on its path, in slow start. With no path it stalls."""
         self._crowd(transfer.links, -1)
-        path = self._path(transfer.client, transfer.direction)
+        path = self._path(transfer.src, transfer.dst)
         transfer.stalled = path is None
         transfer.links = [self._index[link] for link in pairwise(path or ())]
-        wires = [self._wires[link] for link in transfer.links]
-        back = [self._wires[self._index[wire.dst, wire.src]] for wire in wires]
-        rtt_s = sum(wire.latency_s for wire in wires) + sum(wire.latency_s for wire in back)
-        rate = min((wire.pipe().share_mbps(1) for wire in wires), default=LOCAL_MBPS)
+        rtt_s = self._rtt_s(path or ())
+        rates = (self._wires[link].pipe().share_mbps(1) for link in transfer.links)
+        rate = min(rates, default=LOCAL_MBPS)
         transfer.start_s = self.now + startup_s(transfer.left_mbit, rtt_s, rate)
+        transfer.piece_s = forwarding_s(rtt_s, rate)
         self._crowd(transfer.links, 1)
 
-    def _path(self, client: str, direction: str) -> tuple[int, ...] | None:
+    def _rtt_s(self, path: Sequence[int]) -> float:
+        wires, index = self._wires, self._index
+        there_s = sum(wires[index[a, b]].latency_s for a, b in pairwise(path))
+        return there_s + sum(wires[index[b, a]].latency_s for a, b in pairwise(path))
+
+    def _install(self, address: str, paths: Paths) -> None:
+        server = self._layout.server.ip
+        self._installed |= {(server, address): paths.s2c, (address, server): paths.c2s}
+
+    def _path(self, src: Host, dst: Host) -> tuple[int, ...] | None:
         """The installed path while it is whole, or else that of fewest hops."""
-        host = self._clients[client]
-        if host.ip in self._installed:
-            path = getattr(self._installed[host.ip], direction)
-            if self._down.isdisjoint(pairwise(path)):
-                return path
+        path = self._installed.get((src.ip, dst.ip))
+        if path and self._down.isdisjoint(pairwise(path)):
+            return path
         graph = nx.restricted_view(self._layout.graph, [], self._down)
+        step = -1 if dst is self._layout.server else 1
         try:
-            path = tuple(nx.shortest_path(graph, self._layout.server.switch, host.switch))
+            return tuple(nx.shortest_path(graph, *(src.switch, dst.switch)[::step]))[::step]
         except nx.NetworkXNoPath:
             return None
-        return path if direction == "s2c" else path[::-1]
 
     def _change_capacities(self, capacities: dict[Ends, float]) -> None:
         """The controller hears of a failure from the ports, and of a new capacity from nobody."""
@@ -199,7 +300,7 @@ class SimNetwork:
         """Have the planner mend the paths, and move the transfers that have lost theirs."""
         for client, paths in self._planner.repair(self.snapshot()).items():
             if paths and client in self._clients:
-                self._installed[self._clients[client].ip] = paths
+                self._install(self._clients[client].ip, paths)
         self._count_all()
         down = {self._index[ends] for ends in self._down}
         for transfer in self._transfers.values():

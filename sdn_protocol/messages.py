@@ -5,6 +5,7 @@ in the order that the data travels.
 """
 
 from ipaddress import IPv4Address
+from statistics import median
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -89,6 +90,11 @@ class EstimateRequest(Message):
     relaxed: list[ClientId] = Field([], description="Clients that the round will not wait for")
     stagger: bool = Field(False, description="Whether the server honours the reply's start_s")
     relay: RelayRequest | None = None
+
+    @property
+    def usual_compute_s(self) -> float:
+        """The compute time of a client that has none stated."""
+        return median(self.compute_s.values() or [0.0])
 
     @model_validator(mode="after")
     def _names_only_its_clients(self) -> Self:
@@ -185,6 +191,7 @@ class LinkState(Message):
     latency_ms: float = Field(0.0, ge=0, le=1e7)
     loss: float = Field(0.0, ge=0, le=1)
     flows: int = Field(0, ge=0, le=10**9, description="Active background flows")
+    tunnel: bool = Field(False, description="Whether it shares both its gateways' access links")
 
 
 class Snapshot(Message):

@@ -120,7 +120,7 @@ class _Record:
         if latency_ms and self.ignored_polls:
             self.latency_ms, self.loss = latency_ms, loss
 
-    def state(self, src: int, dst: int) -> LinkState:
+    def state(self, src: int, dst: int, is_tunnel: bool) -> LinkState:
         capacity_mbps = self.capacity.mbps
         other_mbps = min(smoothed(self.other_mbps), capacity_mbps)
         used_mbps = min(other_mbps + smoothed(self.tcp_mbps), capacity_mbps)
@@ -133,6 +133,7 @@ class _Record:
             latency_ms=round(smoothed(self.latency_ms), 6),
             loss=smoothed(self.loss),
             flows=self.load.flows,
+            tunnel=is_tunnel,
         )
 
 
@@ -195,7 +196,7 @@ class LinkStore:
         """Every link's present state, in order of its ends."""
         for record in self._records.values():
             record.capacity.expire(self._now)
-        return [self._records[link].state(*link) for link in sorted(self._records)]
+        return [self._records[x].state(*x, x in self._tunnels) for x in sorted(self._records)]
 
     def _guess_mbps(self, src: int, dst: int) -> float:
         config = self._config

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,9 +11,10 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError
 
 from controller.config import ControllerConfig
-from controller.core.correction import Corrections, SavedFactors, estimate_s, ratio
+from controller.core.correction import Corrections, Factor, SavedFactors, estimate_s, ratio
 from controller.core.graph import Direction, Network, Path
 from controller.core.links import Link
+from controller.core.relay.planner import RelayPlanner
 from controller.core.schedulers import SCHEDULERS
 from controller.core.schedulers.base import Assignment, Job, Problem, Route, Scheduler
 from controller.core.schedulers.greedy import Greedy
@@ -26,6 +26,7 @@ from sdn_protocol.messages import (
     EstimateReply,
     EstimateRequest,
     Paths,
+    RelayPlan,
     ReportRequest,
     Size,
     Snapshot,
@@ -66,6 +67,7 @@ class _State(Settings):
     scheduler: str
     factors: list[SavedFactors]
     plans: dict[str, Annotated[list[_Plan], Field(min_length=1)]]
+    relay_factors: dict[Direction, Factor] = Field({})
 
 
 class Planner:
@@ -82,6 +84,7 @@ class Planner:
         self._scheduler = kind()
         self._beta = config.beta
         self._corrections = Corrections(config.beta)
+        self._relay = RelayPlanner(config.beta)
         self._plans: dict[str, list[_Plan]] = {}
         self._proposed: dict[str, _Plan] = {}
         self._capacities_mbps: dict[Link, float] = {}
@@ -106,7 +109,7 @@ class Planner:
             proposed = self._propose(network, request, idle, plans)
         self._proposed = proposed
         plans |= proposed
-        return EstimateReply(
+        reply = EstimateReply(
             round=request.round,
             estimates={
                 c: self._corrected(c, plans[c], request) for c in request.clients if c in plans
@@ -119,6 +122,9 @@ class Planner:
                 if request.stagger
             },
         )
+        if proposed and (relay := self._relay.plan(network, request, reply)):
+            return self._with_relay(reply, relay, request.server)
+        return reply
 
     def commit(self, reply: EstimateReply) -> None:
         """Note that the paths in `reply`, the latest estimate or a part of it, are installed."""
@@ -149,6 +155,7 @@ class Planner:
                 if real_s > 0:
                     ratios.append((client, direction, path, ratio(real_s, raw_s)))
         self._corrections.learn(ratios)
+        self._relay.learn(request.relayed_s)
 
     def repair(self, snapshot: Snapshot) -> dict[str, Paths | None]:
         """Replace each path that crosses a link that is gone; None for a client that is cut off."""
@@ -167,7 +174,12 @@ class Planner:
 
     def state(self) -> dict[str, Any]:
         """The factors and plans, as JSON can hold them."""
-        state = _State(scheduler=self._name, factors=self._corrections.saved(), plans=self._plans)
+        state = _State(
+            scheduler=self._name,
+            factors=self._corrections.saved(),
+            plans=self._plans,
+            relay_factors=self._relay.factors,
+        )
         return state.model_dump(mode="json")
 
     def restore(self, state: object) -> None:
@@ -178,10 +190,25 @@ class Planner:
             raise InputError(f"saved planner state: {describe(error)}") from error
         same = saved.scheduler == self._name
         self._corrections = Corrections(self._beta, saved.factors if same else ())
+        self._relay = RelayPlanner(self._beta, saved.relay_factors)
         self._plans = {
             client: [plan if same else plan.model_copy(update={"intact": False}) for plan in plans]
             for client, plans in saved.plans.items()
         }
+
+    def _with_relay(self, reply: EstimateReply, relay: RelayPlan, server: str) -> EstimateReply:
+        """Switches match on addresses, so a hop with the server is also the direct path."""
+        hops = {(src, dst): path for src, dst, path in relay.paths}
+        for client, plan in self._proposed.items():
+            pairs = (server, plan.address), (plan.address, server)
+            s2c, c2s = (
+                replace(route, path=hops[pair], why="a tree's hop") if pair in hops else route
+                for pair, (_, route) in zip(pairs, plan.routes(), strict=True)
+            )
+            moved = replace(plan.assignment, s2c=s2c, c2s=c2s)
+            self._proposed[client] = plan.model_copy(update={"assignment": moved})
+        paths = reply.paths | {client: plan.paths for client, plan in self._proposed.items()}
+        return reply.model_copy(update={"relay": relay, "paths": paths})
 
     def _note_capacities(self, snapshot: Snapshot) -> None:
         """Drop the factors that made up for a wrong capacity, or the error would count twice."""
@@ -222,7 +249,7 @@ class Planner:
         hosts = {request.clients[client]: plan.assignment for client, plan in busy.items()}
         firsts = {request.clients[client]: client for client in reversed(list(switches))}
         routed = {client for address, client in firsts.items() if address not in hosts}
-        usual_s = statistics.median(request.compute_s.values() or [0.0])
+        usual_s = request.usual_compute_s
         relaxed = set(request.relaxed)
         problem = Problem(
             network=network,

@@ -46,7 +46,8 @@ class Prediction:
     round_s: float
 
 
-def _pipe(link: LinkState) -> Pipe:
+def pipe_of(link: LinkState) -> Pipe:
+    """A measured link as the fluid model takes it."""
     # Three probes say too little for a TCP loss formula; this only steers away from lossy links.
     health = max(1 - math.sqrt(link.loss), 0.05)
     tcp_mbps = min(link.tcp_mbps, link.used_mbps)
@@ -62,7 +63,7 @@ class RoundModel:
         self._resolution = ROUGH_RESOLUTION if rough else FINE_RESOLUTION
         self.problem = problem
         self.links = list(network.links)
-        self.pipes = [_pipe(link) for link in network.links.values()]
+        self.pipes = [pipe_of(link) for link in network.links.values()]
         self.mbit = {direction: wire_mbit(problem.nbytes[direction]) for direction in Direction}
         awaited = [i for i, job in enumerate(problem.jobs) if not job.relaxed]
         self.awaited = awaited or list(range(len(problem.jobs)))

@@ -1,0 +1,1 @@
+"""Trees over the sites, on which they forward downloads and add up uploads."""
