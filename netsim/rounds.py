@@ -14,23 +14,24 @@ from controller.config import ControllerConfig
 from controller.core.graph import Direction
 from controller.core.sharing import wire_mbit
 from mininet_topos.config import NetworkConfig
-from mininet_topos.topology import Layout, build
+from mininet_topos.topology import Layout, build, controller_settings
 from netsim.network import SimNetwork
-from sdn_protocol.messages import EstimateRequest, ReportRequest, Snapshot
+from sdn_protocol.messages import EstimateRequest, RelayPlan, ReportRequest, Snapshot
 
 MODEL_BYTES = 14_200_000
 SEED = 11
 
 
 def simulate(
-    topology: str, protocol: str, scheduler: str, **settings: object
+    topology: str, protocol: str, scheduler: str, seed: int = SEED, **settings: object
 ) -> tuple[Layout, SimNetwork]:
     """A fresh simulated network, warmed up."""
     config = NetworkConfig.model_validate(
         {"topology": topology, "latency_ms": 2, "background": {"protocol": protocol}, **settings}
     )
-    layout = build(config, SEED)
-    return layout, SimNetwork(layout, config, ControllerConfig(scheduler=scheduler), SEED)
+    layout = build(config, seed)
+    controller = ControllerConfig(scheduler=scheduler, **controller_settings(layout, config))
+    return layout, SimNetwork(layout, config, controller, seed)
 
 
 def request_for(layout: Layout, **fields: object) -> EstimateRequest:
@@ -79,11 +80,17 @@ def bound_s(topology: str) -> float:
     return fmean(lp_bound_s(network.snapshot(), layout, direction) for direction in Direction)
 
 
-def play_round(network: SimNetwork, request: EstimateRequest) -> None:
-    """Run one synchronous round with no training in it, and report its times."""
-    reply = network.estimate(request)
-    due = sorted((network.now + reply.start_s.get(c, 0.0), c, "s2c") for c in request.clients)
-    began_s: dict[tuple[str, str], float] = {}
+def play_round(network: SimNetwork, request: EstimateRequest) -> RelayPlan | None:
+    """Run one synchronous round with no training in it, on the trees offered, and report it."""
+    reply, start_s = network.estimate(request), network.now
+    plan, asked = reply.relay, request.relay
+    down, up = (plan.download, plan.upload) if plan else ([], [])
+    sizes = {"s2c": request.model_bytes, "c2s": request.upload_bytes or request.model_bytes}
+    delays_s = {} if plan else reply.start_s
+    due = sorted((start_s + delays_s.get(c, 0.0), c, "s2c") for c in request.clients if not down)
+    if down and asked and asked.download_bytes:
+        network.send_down({c: (c, "s2c") for c in request.clients}, down, asked.download_bytes)
+    began_s = {(client, "s2c"): start_s for client in request.clients}
     took_s: dict[tuple[str, str], float] = {}
     while len(took_s) < 2 * len(request.clients):
         ended = network.advance(due[0][0] if due else math.inf)
@@ -94,9 +101,26 @@ def play_round(network: SimNetwork, request: EstimateRequest) -> None:
         while due and due[0][0] <= network.now:
             _, client, direction = heapq.heappop(due)
             began_s[client, direction] = network.now
-            network.send((client, direction), client, direction, request.model_bytes)
-    times = {client: (took_s[client, "s2c"], took_s[client, "c2s"]) for client in request.clients}
-    network.report(ReportRequest(round=request.round, measurements=times))
+            # Before a sum, a site only says that it is ready.
+            nbytes = 1 if up and direction == "c2s" else sizes[direction]
+            network.send((client, direction), client, direction, nbytes)
+    if up and asked and asked.summand_bytes:
+        for client in request.clients:
+            network.send(client, client, "s2c", 1)
+        while network.advance(math.inf):
+            pass
+        network.send_up("sum", up, asked.summand_bytes)
+        network.advance(math.inf)
+    times = {
+        c: (0.0 if down else took_s[c, "s2c"], 0.0 if up else took_s[c, "c2s"])
+        for c in request.clients
+    }
+    relayed_s = (
+        max(took_s[c, "s2c"] for c in request.clients) if down else 0.0,
+        network.now - max(began_s[c, "c2s"] for c in request.clients) if up else 0.0,
+    )
+    network.report(ReportRequest(round=request.round, measurements=times, relayed_s=relayed_s))
+    return plan
 
 
 def mean_round_s(

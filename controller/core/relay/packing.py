@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from controller.core.relay.overlay import Hop
 
 MAX_TREES = 8
-PASSES = 3
+PASSES = 2
 # The power of a link's finishing time that is its cost.
-STEEPNESS = 6
+STEEPNESS = 8
 # What a second of delay from the server costs a client, against a second on the busiest link.
-DEPTH_COST = 0.02
+DEPTH_COST = 0.15
 
 Branches = tuple[Hop, ...]  # a tree's hops, each after its parent's
 
