@@ -116,7 +116,7 @@ def _round(
     clients: Sequence[str],
     links: dict[tuple[int, int], int],
     paths: dict[tuple[int, ...], int],
-) -> dict[str, list[int]]:
+) -> dict[str, Any]:
     """One line of network.jsonl, adding to `links` and `paths`. A link that is down has -1."""
     percents = {
         links.setdefault((link["src"], link["dst"]), len(links)): round(
@@ -125,9 +125,34 @@ def _round(
         for link in picture["links"]
     }
     chosen = [picture["paths"].get(client, {}) for client in clients]
-    return {"load": [percents.get(index, -1) for index in range(len(links))]} | {
+    direct = {
         way: [paths.setdefault(tuple(both.get(way, ())), len(paths)) for both in chosen]
         for way in ("s2c", "c2s")
+    }
+    load = [percents.get(index, -1) for index in range(len(links))]
+    trees = {"trees": _trees(picture, paths)} if picture.get("relay") else {}
+    return {"load": load} | direct | trees
+
+
+def _trees(picture: dict[str, Any], paths: dict[tuple[int, ...], int]) -> dict[str, Any]:
+    """Each direction's trees. A hop is a client, its parent and an index into `paths`."""
+    relay, direct = picture["relay"], picture["paths"]
+    between = {(path[0], path[-1]): path for _, _, path in relay["paths"]}
+
+    def hop(client: str, parent: str | None, way: str) -> tuple[str, str | None, int]:
+        path = direct[client][way]
+        if parent is not None:
+            upper, lower = (direct[name]["c2s"][0] for name in (parent, client))
+            ends = (upper, lower) if way == "s2c" else (lower, upper)
+            path = [upper] if upper == lower else between[ends]
+        return client, parent, paths.setdefault(tuple(path), len(paths))
+
+    return {
+        way: [
+            {"share": tree["share"], "hops": [hop(*pair, way) for pair in tree["parents"].items()]}
+            for tree in relay[key]
+        ]
+        for way, key in (("s2c", "download"), ("c2s", "upload"))
     }
 
 

@@ -57,7 +57,7 @@ def test_a_run_with_one_round_no_evaluation_and_no_tasks_has_a_report():
     ("name", "content", "words"),
     [
         ("summary.json", "{", "summary.json: is not JSON"),
-        ("summary.json", '{"format": 2}', "has format 2"),
+        ("summary.json", '{"format": 99}', "has format 99"),
         ("summary.json", '{"method": "a", "time_to_target_s": "soon"}', "time_to_target_s"),
         ("rounds.csv", "", "rounds.csv"),
         ("rounds.csv", ROUNDS.splitlines()[0], "no finished round"),
@@ -129,6 +129,14 @@ def opened(tmp_path_factory):
     (second / "tasks.csv").write_text(LATE_TASKS)
     (second / "config.yaml").write_text("training: {deadline_s: 10}")
     pictures = [picture(1, [1, 3], 0), picture(2, [1, 2, 3], 45), picture(3, [1, 3], 10)]
+    pictures[2]["relay"] = {
+        "download": [
+            {"share": 0.75, "parents": {FORMULA: None, HOSTILE: FORMULA}},
+            {"share": 0.25, "parents": {HOSTILE: None, FORMULA: HOSTILE}},
+        ],
+        "upload": [],
+        "paths": [["10.0.0.2", "10.0.0.3", [2, 3]], ["10.0.0.3", "10.0.0.2", [3, 2]]],
+    }
     (first / "network.jsonl").write_text("".join(json.dumps(one) + "\n" for one in pictures))
     switches = [{"id": n, "label": f"{HOSTILE}{n}", "pos": [n, n * n]} for n in (1, 2, 3)]
     switches[1]["label"] = "R1"
@@ -199,6 +207,23 @@ def test_any_round_shows_its_tasks_loads_and_paths(page):
     expect(bars.locator(".task", has_text=HOSTILE)).to_contain_text("given in round 2")
     expect(bars.locator(".task", has_text=FORMULA)).to_contain_text("never finished")
     expect(page.locator("#topology-1 svg")).to_contain_text("no view of the network")
+
+
+def test_the_map_draws_a_rounds_trees(page):
+    network = page.locator("#topology-0 svg")
+    page.fill("#round", "3")
+    expect(network).to_contain_text("2 download trees")
+    expect(network).to_contain_text(f"{FORMULA} to {HOSTILE}; 75% of one copy")
+    assert hops(page) == {"1-2", "2-3", "1-3", "3-2"}
+    page.select_option("#tree", "tree 2")
+    expect(network).to_contain_text("download tree 2 of 2, with 25%")
+    assert hops(page) == {"1-3", "3-2"}
+    page.select_option("#client", HOSTILE)
+    expect(network).to_contain_text("as far as")
+    assert hops(page) == {"1-3"}
+    page.select_option("#way", "c2s")
+    expect(network).to_contain_text("upload path of")
+    assert hops(page) == {"3-1"}
 
 
 def test_each_round_is_explained_in_text_that_the_keyboard_reaches(page):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from controller.core.relay.overlay import Hop
 
 MAX_TREES = 8
-PASSES = 2
+PASSES = 3
 # The power of a link's finishing time that is its cost.
 STEEPNESS = 8
 # What a second of delay from the server costs a client, against a second on the busiest link.

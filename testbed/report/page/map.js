@@ -1,6 +1,6 @@
 // The topology in one round: background load on each directed link, and the clients' paths.
 
-const LOAD_COLOURS = ["#dde2e7", "#f6dfa4", "#f5b45c", "#e8703a", "#b9232f"], PATH_COLOUR = "#1d4fb0";
+const LOAD_COLOURS = ["#dde2e7", "#f6dfa4", "#f5b45c", "#e8703a", "#b9232f"], PATH_COLOUR = "#1d4fb0", TREE_COLOUR = "#0b7a5e";
 const SERVER = { fill: INK }, CLIENT = { fill: "#dbe7fb", stroke: PATH_COLOUR }, TRANSIT = { fill: "#fff", stroke: FAINT };
 const DOWN = { stroke: FAINT, "stroke-dasharray": "2 3" };
 const loadColour = (percent) => LOAD_COLOURS[Math.min(4, Math.floor(percent / 20))];
@@ -34,29 +34,56 @@ function beside([x1, y1], [x2, y2]) {
   };
 }
 
-// For each hop that the chosen clients' paths take, the names of those clients.
-function hopsOf(run, picture, way, chosen) {
+const treesOf = (picture, way) => picture.trees?.[way] ?? [];
+const isRelayed = (picture, way, name) => treesOf(picture, way)[0]?.hops.some(([client]) => client === name);
+
+// A tree's hops, or those between the server and one client.
+function branchOf(hops, chosen) {
+  if (chosen === null) return hops;
+  const hop = hops.find(([client]) => client === chosen);
+  return hop ? [hop, ...(hop[1] === null ? [] : branchOf(hops, hop[1]))] : [];
+}
+
+// For each link that the chosen clients' data crosses: who sends there, and how many copies in all.
+// `only` is the index of the one tree to show, or -1.
+function hopsOf(run, picture, way, chosen, only) {
   const hops = new Map();
+  const add = (index, name, copies, relayed) => run.network.paths[index].slice(1).forEach((dst, k) => {
+    const src = run.network.paths[index][k], key = `${src} ${dst}`;
+    if (!hops.has(key)) hops.set(key, { src, dst, names: new Set(), copies: 0 });
+    const hop = hops.get(key);
+    hop.names.add(name);
+    hop.copies += copies;
+    hop.relayed ||= relayed;
+  });
   run.clients.forEach((name, client) => {
-    if (chosen !== null && name !== chosen) return;
-    const path = run.network.paths[picture[way][client]];
-    for (let k = 1; k < path.length; k++) {
-      const key = `${path[k - 1]} ${path[k]}`;
-      if (!hops.has(key)) hops.set(key, { src: path[k - 1], dst: path[k], names: [] });
-      hops.get(key).names.push(name);
+    if ((chosen ?? name) === name && !isRelayed(picture, way, name)) add(picture[way][client], name, 1, false);
+  });
+  treesOf(picture, way).forEach((tree, k) => {
+    for (const [client, parent, path] of only < 0 || k === only ? branchOf(tree.hops, chosen) : []) {
+      const ends = [parent ?? "server", client];
+      add(path, (way === "s2c" ? ends : ends.reverse()).join(" to "), tree.share, true);
     }
   });
   return hops.values();
 }
 
-function drawMap(run, index, way, chosen) {
+function mapTitle(trees, what, chosen, only) {
+  if (!trees.length) return chosen === null ? `${what} paths` : `${what} path of ${chosen}`;
+  const which = only < 0 ? `${trees.length} ${what} ${trees.length > 1 ? "trees" : "tree"}`
+    : `${what} tree ${only + 1} of ${trees.length}, with ${Math.round(100 * trees[only].share)}%`;
+  return chosen === null ? which : `${which}, as far as ${chosen}`;
+}
+
+function drawMap(run, index, way, chosen, tree) {
   const number = run.rounds.number[index], network = run.network, picture = network?.rounds[number];
   if (!picture) return withHeight(...canvas(`${run.name}, round ${number}: the controller gave no view of the network`));
-  const what = way === "s2c" ? "download" : "upload";
-  const [svg, top] = canvas(`${run.name}, round ${number}: ${chosen === null ? `${what} paths` : `${what} path of ${chosen}`}`, [
+  const what = way === "s2c" ? "download" : "upload", trees = treesOf(picture, way), only = tree < trees.length ? tree : -1;
+  const [svg, top] = canvas(`${run.name}, round ${number}: ${mapTitle(trees, what, chosen, only)}`, [
     ...LOAD_COLOURS.map((fill, k) => [`${k ? "" : "background "}${20 * k}–${20 * k + 20}%`, swatch({ fill })]),
     ...(network.links.some((_, link) => !(picture.load[link] >= 0)) ? [["link down", dash(DOWN)]] : []),
     ["paths (wider: more)", dash({ stroke: PATH_COLOUR, "stroke-width": 2.5 })],
+    ...(trees.length ? [["relayed", dash({ stroke: TREE_COLOUR, "stroke-width": 2.5 })]] : []),
     ["server's switch", dot(SERVER)], ["clients' switch", dot(CLIENT)], ["other switch", dot(TRANSIT)],
   ]);
 
@@ -68,14 +95,15 @@ function drawMap(run, index, way, chosen) {
     svg.append(shape("path", { class: "link", d: `M${at(0, 2 * size)}L${at(1, 2 * size)}`, ...paint },
       hint(`${between(src, dst)}: ${percent < 0 ? "down" : `${percent}% background`}`)));
   });
-  for (const { src, dst, names } of hopsOf(run, picture, way, chosen)) {
+  for (const { src, dst, names, copies, relayed } of hopsOf(run, picture, way, chosen, only)) {
     const at = beside(places.get(src), places.get(dst));
-    const width = size * (chosen === null ? Math.min(9, 1.3 * Math.sqrt(names.length)) : 3);
+    const colour = relayed ? TREE_COLOUR : PATH_COLOUR, amount = relayed ? `; ${Math.round(100 * copies)}% of one copy` : "";
+    const width = size * Math.min(9, (chosen === null && !relayed ? 1.3 : 3) * Math.sqrt(copies));
     const aside = 5.5 * size + width / 2, head = 2.6 * size + width / 2;
     svg.append(shape("g", { class: "hop", "data-hop": `${src}-${dst}` },
-      hint(`${between(src, dst)}: ${names.join(", ")}`),
-      shape("path", { d: `M${at(0, aside)}L${at(1, aside)}`, stroke: PATH_COLOUR, "stroke-width": width }),
-      shape("path", { d: `M${at(0.5, aside - head, -head)}L${at(0.5, aside, 1.6 * head)}L${at(0.5, aside + head, -head)}Z`, fill: PATH_COLOUR })));
+      hint(`${between(src, dst)}: ${[...names].join(", ")}${amount}`),
+      shape("path", { d: `M${at(0, aside)}L${at(1, aside)}`, stroke: colour, "stroke-width": width }),
+      shape("path", { d: `M${at(0.5, aside - head, -head)}L${at(0.5, aside, 1.6 * head)}L${at(0.5, aside + head, -head)}Z`, fill: colour })));
   }
 
   const guests = new Map(network.switches.map((one) => [one.id, []]));

@@ -27,7 +27,7 @@ async function redraw() {
     const bars = side.querySelector(".bars"), map = side.querySelector(".map");
     bars.replaceChildren(drawBars(run, index, span_s, chosen));
     bars.dataset.name = `client-times ${round}`;
-    map.replaceChildren(drawMap(run, index, way.value, chosen));
+    map.replaceChildren(drawMap(run, index, way.value, chosen, byId("tree").selectedIndex - 1));
     map.dataset.name = `link-loads-and-paths-of-${way.selectedOptions[0].text} ${round} ${chosen ?? ""}`;
     side.querySelector(".ending").textContent = describeEnding(run, index);
     side.querySelector(".tasks").replaceChildren(...tasksIn(run, index).sort((a, b) => b.end_s - a.end_s)
@@ -45,6 +45,10 @@ async function showRuns(keepRound) {
   const runs = await shownRuns(), counts = runs.map((run) => run.rounds.number.length);
   const names = new Set(runs.flatMap((run) => run.clients));
   byId("client").replaceChildren(new Option("all clients"), ...[...names].map((name) => new Option(name, name)));
+  const pictures = runs.flatMap((run) => Object.values(run.network?.rounds ?? {}));
+  const trees = pictures.reduce((most, one) => Math.max(most, treesOf(one, "s2c").length, treesOf(one, "c2s").length), 0);
+  byId("tree").replaceChildren(new Option("all trees"), ...Array.from({ length: trees }, (_, k) => new Option(`tree ${k + 1}`)));
+  byId("tree").parentElement.hidden = trees < 2;
   byId("round").max = byId("round-number").max = Math.max(...counts);
   const firstAsynchronous = ({ tasks }) => tasks.round.find((round, i) => round > 0 && tasks.asynchronous[i]) ?? 1;
   const telling = Math.min(...counts, 1 + Math.max(...runs.map(firstAsynchronous)));
@@ -63,6 +67,7 @@ byId("round-number").addEventListener("input", (event) => {
   redraw();
 });
 byId("way").addEventListener("change", redraw);
+byId("tree").addEventListener("change", redraw);
 byId("client").addEventListener("change", redraw);
 sides.forEach((side) => side.querySelector(".run").addEventListener("change", () => showRuns(true)));
 document.addEventListener("change", showPicked);

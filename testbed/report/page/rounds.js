@@ -46,6 +46,7 @@ function describePaths(run, task) {
   const network = run.network, picture = network?.rounds[task.round];
   if (!picture) return "";
   return [["s2c", "download"], ["c2s", "upload"]].map(([way, what]) => {
+    if (isRelayed(picture, way, task.name)) return ` Its ${what} was relayed.`;
     const path = network.paths[picture[way][task.client]];
     const hops = path.slice(1).map((dst, k) => {
       const percent = picture.load[network.links.findIndex((link) => link[0] === path[k] && link[1] === dst)] ?? -1;
