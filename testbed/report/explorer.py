@@ -149,7 +149,7 @@ def _trees(picture: dict[str, Any], paths: dict[tuple[int, ...], int]) -> dict[s
 
     return {
         way: [
-            {"share": tree["share"], "hops": [hop(*pair, way) for pair in tree["parents"].items()]}
+            {"share": tree["share"], "hops": [hop(c, p, way) for c, p in tree["parents"].items()]}
             for tree in relay[key]
         ]
         for way, key in (("s2c", "download"), ("c2s", "upload"))

@@ -57,7 +57,7 @@ def test_a_run_with_one_round_no_evaluation_and_no_tasks_has_a_report():
     ("name", "content", "words"),
     [
         ("summary.json", "{", "summary.json: is not JSON"),
-        ("summary.json", '{"format": 99}', "has format 99"),
+        ("summary.json", '{"format": 99}', "a later release"),
         ("summary.json", '{"method": "a", "time_to_target_s": "soon"}', "time_to_target_s"),
         ("rounds.csv", "", "rounds.csv"),
         ("rounds.csv", ROUNDS.splitlines()[0], "no finished round"),
