@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-#: The reach at first, from which on the step is not scaled down; and the most.
-FULL_REACH, MOST_REACH = 0.7, 1.0
+#: The reach at first, at which a step has the length that the options give it; and the most.
+FIRST_REACH, MOST_REACH = 0.7, 2.0
 #: What the reach gains, or loses, for each unit of cosine between a step and the next change.
 REACH_GAIN, REACH_LOSS = 1.5, 5.0
 #: If the clients take back more than this share of a step, the momentum is dropped.
@@ -75,7 +75,7 @@ class LongStep(RunningMean):
         super().__init__(stage1)
         self._options = options
         #: The most that a step may go past the mean, in spreads of the clients' changes.
-        self._reach = FULL_REACH
+        self._reach = FIRST_REACH
         self._velocity: Arrays = {}
         self._last_step: Arrays = {}  # as samples
         self._went_past = False
@@ -182,7 +182,7 @@ class LongStep(RunningMean):
 
     def _go_past(self, mean: Arrays, extras: Arrays, spread: float) -> Arrays:
         length = arrays.norm(extras.values())
-        share = min(1.0, self._reach / FULL_REACH, self._reach * spread / length) if length else 0
+        share = self._reach * min(1 / FIRST_REACH, spread / length) if length else 0
         self._went_past = share > 0
         stepped = dict(mean)
         while share and extras:
