@@ -56,8 +56,9 @@ class Transformer(nn.Module):
 
     def __init__(self, lora: bool = False) -> None:
         import peft
-        from transformers import AutoModel
+        from transformers import AutoModel, logging
 
+        logging.disable_progress_bar()
         super().__init__()
         self.body = AutoModel.from_pretrained(data.ENCODER, add_pooling_layer=False)
         if lora:

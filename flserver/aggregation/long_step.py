@@ -6,7 +6,7 @@ is always a mean of their trained models.
 
 import logging
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from flcommon.arrays import Arrays
 from flserver.aggregation import structure
 from flserver.aggregation.aggregators import RunningMean
 from flserver.aggregation.momentum import ChangeSum
+from flserver.aggregation.step_signs import Signs, read_signs, sample
 from flserver.aggregation.whitening import whiten
 from flserver.methods.base import Round
 from flserver.update import Update
@@ -37,37 +38,8 @@ MOST_OVERSHOOT = 0.35
 SUSPECT_GROWTH, GOING_ON, MOST_GROWTH = 2.0, 0.3, 10.0
 #: The newest mean's weight in the delivered model, after a round that went against the last step.
 NEWEST_WEIGHT = 0.4
-#: Steps are compared on about this many values of each array.
-_SAMPLE = 2**16
-
-
-@dataclass(frozen=True)
-class _Signs:
-    """What a round's updates show."""
-
-    #: The root mean square of the clients' changes, and of their distances from the mean change.
-    size: float
-    spread: float
-    #: Between the last step and the mean change; and the share of that step which it takes back.
-    cosine: float
-    overshoot: float
-    loss: float | None
-    clients: list[str]
-
-
-def _sample(array: np.ndarray) -> tuple[np.ndarray, int]:
-    """Evenly spaced values, and how many each stands for."""
-    stride = array.size // _SAMPLE | 1
-    return array.ravel()[::stride], stride
-
-
-def _loss(updates: list[Update]) -> float | None:
-    """The clients' mean of the first metric that is named like a loss, if they all report it."""
-    name = next((name for name in updates[0].metrics if "loss" in name.lower()), "")
-    losses = [update.metrics.get(name) for update in updates]
-    if not all(isinstance(loss, int | float) and loss >= 0 for loss in losses):
-        return None
-    return float(np.average(np.array(losses), weights=[update.examples for update in updates]))
+#: From this pull on, plain means converge quickly. Below it a step makes up half of the difference.
+STRONG_PULL = 0.25
 
 
 class LongStep(RunningMean):
@@ -77,9 +49,10 @@ class LongStep(RunningMean):
         #: The most that a step may go past the mean, in spreads of the clients' changes.
         self._reach = FIRST_REACH
         self._velocity: Arrays = {}
-        self._last_step: Arrays = {}  # as samples
+        self._last_change: Arrays = {}  # as samples, like the next
+        self._last_step: Arrays = {}
         self._went_past = False
-        self._last: _Signs | None = None
+        self._last: Signs | None = None
         self._first_loss: float | None = None
         self._delivered: Arrays = {}
         self._squares: dict[str, float] = {}
@@ -87,32 +60,15 @@ class LongStep(RunningMean):
     def add(self, update: Update) -> None:
         super().add(update)
         for name, change in arrays.weights(update.change).items():
-            self._squares[name] = self._squares.get(name, 0) + update.examples * arrays.square(
-                change
-            )
+            square = update.examples * arrays.square(change)
+            self._squares[name] = self._squares.get(name, 0) + square
 
-    def _signs(self) -> _Signs:
-        """Of the arrays that were stepped last time, or else of all finite weights."""
-        total = self._sum.share
-        names = [n for n in self._last_step or self._squares if math.isfinite(self._squares[n])]
-        size = sum(self._squares[name] for name in names) / total
-        mean = sum(arrays.square(self._sum[name] / total) for name in names)
-        along = step = sampled = 0.0
-        for name in filter(self._last_step.__contains__, names):
-            change, stride = _sample(self._sum[name])
-            along += stride * float(np.vdot(change / total, self._last_step[name]))
-            step += stride * arrays.square(self._last_step[name])
-            sampled += stride * arrays.square(change / total)
-        return _Signs(
-            math.sqrt(size),
-            math.sqrt(max(size - mean, 0)),
-            along / math.sqrt(step * sampled) if step * sampled else 0.0,
-            -along / step if step else 0.0,
-            _loss(self._updates),
-            [update.client for update in self._updates],
+    def _signs(self) -> Signs:
+        return read_signs(
+            self._sum, self._squares, self._updates, self._last_change, self._last_step
         )
 
-    def _harm(self, last: _Signs, round_: Round) -> str | None:
+    def _harm(self, last: Signs, round_: Round) -> str | None:
         """What shows that the last step went wrong."""
         if broken := round_.unsound.intersection(last.clients):
             return f"{min(broken)} could not train from it"
@@ -122,6 +78,8 @@ class LongStep(RunningMean):
         limit = SUSPECT_GROWTH if signs.cosine < GOING_ON else MOST_GROWTH
         if signs.size > limit * last.size:
             return f"the clients' changes grew from {last.size:.3g} to {signs.size:.3g}"
+        if signs.pull and signs.cosine < 0 and signs.mean > 2 * abs(1 - signs.pull) * last.mean:
+            return "the plain mean was nearer to where the clients go"
         # A loss near zero varies by any factor.
         floor = (self._first_loss or 0) / 10
         if signs.loss and last.loss is not None and signs.loss > limit * max(last.loss, floor):
@@ -137,7 +95,7 @@ class LongStep(RunningMean):
             harm,
         )
         self._sum, self._updates, self._squares = ChangeSum(), [], {}
-        self._velocity, self._last_step, self._went_past = {}, {}, False
+        self._velocity, self._last_step, self._went_past = {}, self._last_change, False
         self._reach /= 2
         return self._delivered
 
@@ -152,22 +110,23 @@ class LongStep(RunningMean):
         rate = REACH_GAIN if signs.cosine > 0 else REACH_LOSS
         self._reach = min(max(self._reach + rate * signs.cosine, 0.0), MOST_REACH)
         changes, self._squares = self._take(), {}
-        newest = NEWEST_WEIGHT if self._options.average and signs.cosine < 0 else 1.0
-        overshot = signs.overshoot > MOST_OVERSHOOT
+        is_noisy = signs.pull is None
+        newest = NEWEST_WEIGHT if self._options.average and is_noisy and signs.cosine < 0 else 1.0
+        overshot = signs.overshoot > (MOST_OVERSHOOT if is_noisy else 0)
         # Each old array is let go as its successor is made.
         velocity, self._velocity = {} if overshot else self._velocity, {}
         past, self._delivered = dict(self._delivered), {}
-        mean, extras, self._last_step = {}, {}, {}
+        mean, extras, self._last_change = {}, {}, {}
         for name, old in model.items():
             change = changes.take_mean(name)
             plain = mean[name] = structure.moved(name, old, change)
             self._delivered[name] = _blend(past.pop(name, plain), plain, newest)
             if structure.may_step_past(name, plain) and math.isfinite(arrays.square(change)):
-                self._last_step[name] = _sample(change)[0].copy()
+                self._last_change[name] = sample(change)
                 if not overshot:
                     extras[name] = self._extra(name, change, velocity.pop(name, None))
         structure.keep_ties(self._delivered, mean)
-        return self._go_past(mean, extras, signs.spread)
+        return self._go_past(mean, extras, signs)
 
     def _extra(self, name: str, change: np.ndarray, before: np.ndarray | None) -> np.ndarray:
         """How far a full step takes one array past the mean. What no client moved stays."""
@@ -180,15 +139,18 @@ class LongStep(RunningMean):
         extra[change == 0] = 0
         return extra
 
-    def _go_past(self, mean: Arrays, extras: Arrays, spread: float) -> Arrays:
+    def _go_past(self, mean: Arrays, extras: Arrays, signs: Signs) -> Arrays:
         length = arrays.norm(extras.values())
-        share = self._reach * min(1 / FIRST_REACH, spread / length) if length else 0
+        room = self._reach * min(length / FIRST_REACH, signs.spread)
+        if signs.pull:
+            room = min(room, max(1 / signs.pull - 1 / STRONG_PULL, 0) / 2 * signs.mean)
+        share = room / length if length else 0
         self._went_past = share > 0
-        stepped = dict(mean)
+        stepped, self._last_step = dict(mean), dict(self._last_change)
         while share and extras:
             name, extra = extras.popitem()
             extra *= share
-            self._last_step[name] += _sample(extra)[0]
+            self._last_step[name] = self._last_change[name] + sample(extra)
             extra += mean[name]
             new = structure.keep_entries(extra.astype(mean[name].dtype, copy=False), mean[name])
             stepped[name] = new
@@ -201,7 +163,7 @@ class LongStep(RunningMean):
         return {
             "velocity": dict(self._velocity),
             "average": self._delivered,
-            "last_step": self._last_step,
+            "samples": [self._last_change, self._last_step],
             "last": self._last and asdict(self._last),
             "numbers": [self._reach, self._went_past, self._first_loss],
         }
@@ -209,10 +171,8 @@ class LongStep(RunningMean):
     def restore(self, state: dict[str, Any]) -> None:
         self._velocity, self._delivered = state["velocity"], state["average"]
         if "numbers" in state:  # Format 1 had none.
-            self._last_step, self._last = (
-                state["last_step"],
-                state["last"] and _Signs(**state["last"]),
-            )
+            self._last_change, self._last_step = state["samples"]
+            self._last = state["last"] and Signs(**state["last"])
             self._reach, self._went_past, self._first_loss = state["numbers"]
 
 

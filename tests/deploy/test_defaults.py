@@ -3,6 +3,7 @@
 import json
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -118,29 +119,36 @@ def test_the_long_step_is_quicker_where_steps_are_short():
 
 
 @pytest.mark.parametrize("sites", [1, 2, 10])
-@pytest.mark.parametrize("rate", [0.5, 1.0, 1.7])
-def test_the_long_step_settles_with_few_sites_and_high_rates(sites, rate):
+@pytest.mark.parametrize("rate", [0.1, 0.3, 0.5, 1.0, 1.7])
+@pytest.mark.parametrize("rounds", [3, 8, 20])
+def test_the_long_step_is_no_slower_with_few_sites_and_high_rates(sites, rate, rounds):
     goals = [normal(30, 30) + 3 * normal(30, 30, seed=site + 1) for site in range(sites)]
-    model = trained("none", grid_of(toward(goals, rate), [1] * sites), {"w": 0 * goals[0]}, 30)
-    np.testing.assert_allclose(model["w"], np.mean(goals, axis=0), atol=0.01)
+
+    def error(way):
+        grid, alone = grid_of(toward(goals, rate), [1] * sites), partial(FedAvg, 1, 0, 1, 1, 1)
+        model = trained(way, grid, {"w": 0 * goals[0]}, rounds, alone)
+        return np.linalg.norm(model["w"] - np.mean(goals, axis=0))
+
+    assert error("none") <= 1.05 * error("stock") + 1e-3
 
 
-@pytest.mark.parametrize("trouble", ["NaN", "raises", "leaps", "loss"])
+@pytest.mark.parametrize("trouble", [None, "NaN", "raises", "leaps", "loss"])
 def test_a_step_that_the_sites_cannot_train_from_is_undone(trouble, tmp_path):
+    """The first plain mean is 0.3 of the way to the goal, and the first step goes past it."""
     goals = [normal(30, 30) + normal(30, 30, seed=site + 1) for site in range(5)]
     best = np.mean(goals, axis=0)
 
     def fit(site, model, config):
-        is_past = np.vdot(model["w"], best) > 1.05 * np.vdot(best, best)
-        model, _ = toward(goals, 0.7)(site, model, config)
-        if is_past and trouble == "raises":
+        is_past = np.vdot(model["w"], best) > 0.31 * np.vdot(best, best)
+        now = trouble if is_past and config["server-round"] == 2 else None
+        if now == "raises":
             raise FloatingPointError
-        factor = {"NaN": np.nan, "leaps": -3}.get(trouble, 1) if is_past else 1
-        return {"w": model["w"] * factor}, {"loss": 1e3 if is_past and trouble == "loss" else 1.0}
+        w = toward(goals)(site, model, config)[0]["w"] * {"NaN": np.nan, "leaps": -3}.get(now, 1)
+        return {"w": w}, {"loss": 1e3 if now == "loss" else 1.0}
 
-    model = trained("none", grid_of(fit, [1] * 5), {"w": 0 * best}, 12, out=tmp_path)
-    np.testing.assert_allclose(model["w"], best, atol=0.05)
-    assert summary(tmp_path)["steps_undone"] > 0
+    model = trained("none", grid_of(fit, [1] * 5), {"w": 0 * best}, 2, out=tmp_path)
+    assert summary(tmp_path)["steps_undone"] == bool(trouble)
+    assert np.allclose(model["w"], (1 - 0.7**2) * best, atol=1e-5) == bool(trouble)
 
 
 @pytest.mark.parametrize("shown_by", ["loss", "weights"])
