@@ -36,8 +36,8 @@ def train_through_links(reset_every_s):
 
     def app(factor):
         def train(message, _):
-            trained[factor] += 1
-            time.sleep(0.6)
+            trained[factor, message.metadata.message_type] += 1
+            time.sleep(0.6 * (message.metadata.message_type == "train"))
             arrays = ArrayRecord({"w": Array(message.content["arrays"]["w"].numpy() * factor + 1)})
             content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
             return Message(content, reply_to=message)
@@ -66,7 +66,8 @@ def test_a_run_with_resets_all_along_equals_an_undisturbed_one():
     expected, _, needed, _ = train_through_links(None)
     weights, trained, sent, resets = train_through_links(0.3)
     np.testing.assert_array_equal(weights, expected)
-    assert trained == {1: 3, 2: 3} and resets >= 6
+    assert trained == {(n, kind): 3 for n in (1, 2) for kind in ("train", "evaluate")}
+    assert resets >= 6
     assert sent < 1.3 * needed
 
 
