@@ -20,11 +20,13 @@ def main(
     insecure: bool = False,
     node_config: str = "",
     run_config: str = "",
+    relay: str | None = None,
 ) -> None:
     """Host `app`, a Flower app's folder or the import path of a `ClientApp`, until goodbye.
 
     `node_config` is spelled as for `flower-supernode`: `partition-id=0 path="/data"`.
-    `run_config` is spelled as for `flwr run`, and overrides the folder's.
+    `run_config` is spelled as for `flwr run`, and overrides the folder's. `relay` is the HOST:PORT
+    at which this site accepts other sites.
     """
     folder, defaults = Path(app), UserConfig()
     node_settings, overrides = _parse("node", node_config), _parse("run", run_config)
@@ -43,7 +45,8 @@ def main(
     else:
         raise InputError(f"'{app}' is neither a Flower app's folder nor package.module:name")
     sys.path.insert(0, str(folder.resolve()))
-    stream.serve(_load(app), server, name, node_settings, keys, insecure, defaults | overrides)
+    settings = defaults | overrides
+    stream.serve(_load(app), server, name, node_settings, keys, insecure, settings, relay=relay)
 
 
 def _parse(kind: str, text: str) -> UserConfig:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,10 +20,12 @@ from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp.typing import ClientAppCallable
 
 from flclient.mod import answer
-from flcommon import flower_internals, frames, wire
+from flclient.relay import Relay
+from flcommon import connections, flower_internals, frames, wire
 from flcommon.credentials import Identity, check_name, read_identity
 from flcommon.flower_internals import WireError
-from flcommon.frames import Kind, Welcome
+from flcommon.frames import Headers, Kind, Welcome
+from flcommon.relay import SUM_TASK, has_order
 from flcommon.resumable import ResumableStream
 from flcommon.wire import Arrival, Step
 from hybridflow_utils.errors import InputError
@@ -34,15 +36,6 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_S, RETRY_S = 0.05, 1.0
 #: How long a goodbye may travel.
 GOODBYE_S = 2.0
-_OPTIONS = [
-    *frames.GRPC_OPTIONS,
-    ("grpc.http2.ping_timeout_ms", 2**31 - 1),  # Heartbeats do this work.
-    # A proxy would hide this site's address, and a retry would keep a copy of each upload.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    # Each attempt gets a new connection, since the last may be dead without having closed.
-    ("grpc.use_local_subchannel_pool", 1),
-]
 
 
 def serve(
@@ -53,19 +46,27 @@ def serve(
     keys: Path | None = None,
     insecure: bool = False,
     run_config: UserConfig | None = None,
+    relay: str | None = None,
 ) -> None:
     """Answer the tasks of the server at HOST:PORT until it says goodbye.
 
-    A lost connection is made again for as long as it takes, and the app keeps its state.
+    A lost connection is made again for as long as it takes, and the app keeps its state. With
+    `relay`, a HOST:PORT of this machine, the site listens there and forwards for other sites.
     Raises `InputError` if the server turns this site away.
     """
     check_name(name)
     identity = read_identity(server, keys, insecure)
+    if relay is not None:
+        read_identity(relay, keys, insecure)
     flower_internals.claim_identity()
     context = Context(0, 0, node_config, RecordDict(), run_config or {})
-    with _exit_on_sigterm(), closing(_Dialer(server, name, identity)) as dialer:
+    with (
+        _exit_on_sigterm(),
+        closing(Relay(server, name, identity, relay)) as site,
+        closing(_Dialer(server, name, identity, site.headers)) as dialer,
+    ):
         while task := dialer.next_task():
-            _run(*task, app, context)
+            _run(*task, app, context, site, dialer.is_current)
             del task  # Or its arrays would stay during the next download.
 
 
@@ -98,15 +99,32 @@ class _UnknownSessionError(Exception):
     """The server has restarted, or has given this site up."""
 
 
-def _run(session: _Session, arrival: Arrival, app: ClientAppCallable, context: Context) -> None:
-    """Run the app between the two notices by which the server times it."""
+def _run(
+    session: _Session,
+    arrival: Arrival,
+    app: ClientAppCallable,
+    context: Context,
+    site: Relay,
+    is_current: Callable[[_Session], bool],
+) -> None:
+    """Run a task, with the notices by which the server times it."""
     assert session.welcome
     task_id, task, wire_scale = arrival.task_id, arrival.message, session.welcome.wire_scale
+    reply, relayed = None, has_order(task)
+    try:
+        site.complete(task, lambda: is_current(session), session.welcome.stall_s)
+        if task.metadata.message_type == SUM_TASK:
+            reply = site.send_summand(task)
+    except ValueError as error:
+        reply = flower_internals.failed_reply(task, f"it refused the task: {error}")
+    if relayed:
+        session.stream.send(wire.notice(Step.RECEIVED, task_id))
     session.stream.send(wire.notice(Step.STARTED, task_id))
     context.run_id, context.node_id = task.metadata.run_id, task.metadata.dst_node_id
     try:
-        upload = wire.encode(task_id, answer(app, task, context), wire_scale)
-    except (ValueError, TypeError) as error:
+        reply = reply or site.keep_summand(task_id, answer(app, task, context))
+        upload = wire.encode(task_id, reply, wire_scale)
+    except (ValueError, TypeError, KeyError) as error:
         failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
         upload = wire.encode(task_id, failure, wire_scale)
     session.stream.send([*wire.notice(Step.COMPUTED, task_id), *upload])
@@ -115,8 +133,9 @@ def _run(session: _Session, arrival: Arrival, app: ClientAppCallable, context: C
 class _Dialer:
     """A thread that calls the server, again and again, and takes in its tasks."""
 
-    def __init__(self, server: str, name: str, identity: Identity | None) -> None:
+    def __init__(self, server: str, name: str, identity: Identity | None, more: Headers) -> None:
         self._server, self._name, self._identity = server, name, identity
+        self._headers = [(frames.NAME_HEADER, name), *more]
         self._session = _Session()
         #: Ends with None after the server's goodbye, or with what stopped the thread.
         self._tasks: SimpleQueue[tuple[_Session, Arrival] | Exception | None] = SimpleQueue()
@@ -125,10 +144,13 @@ class _Dialer:
         self._thread = threading.Thread(target=self._keep_calling, daemon=True)
         self._thread.start()
 
+    def is_current(self, session: _Session) -> bool:
+        return session is self._session
+
     def next_task(self) -> tuple[_Session, Arrival] | None:
         """Wait for a task of the present session. None when the run is over."""
         while isinstance(item := self._tasks.get(), tuple):
-            if item[0] is self._session:
+            if self.is_current(item[0]):
                 return item
             del item
         if item:
@@ -157,7 +179,8 @@ class _Dialer:
     def _call(self) -> bool:
         """Use one connection until it ends. Return whether the run is over."""
         session = self._session
-        with closing(_Connection(self._server, self._name, self._identity, session)) as connection:
+        connection = _Connection(self._server, self._headers, self._identity, session)
+        with closing(connection):
             try:
                 connection.resume()
                 log.info("%s joined %s", self._name, self._server)
@@ -192,7 +215,8 @@ class _Dialer:
     def _queue_tasks(self, session: _Session, data: memoryview) -> None:
         for item in session.decoder.feed(data):
             if isinstance(item, Arrival):
-                session.stream.send(wire.notice(Step.RECEIVED, item.task_id))
+                if not has_order(item.message):  # Or its arrays are still to come.
+                    session.stream.send(wire.notice(Step.RECEIVED, item.task_id))
                 self._tasks.put((session, item))
 
 
@@ -200,19 +224,13 @@ class _Connection:
     """One gRPC call. A thread reads it, so that waiting for a frame can time out."""
 
     def __init__(
-        self, server: str, name: str, identity: Identity | None, session: _Session
+        self, server: str, headers: Headers, identity: Identity | None, session: _Session
     ) -> None:
-        if identity:
-            credentials = grpc.ssl_channel_credentials(
-                identity.authority, identity.private_key, identity.certificate
-            )
-            self._channel = grpc.secure_channel(server, credentials, _OPTIONS)
-        else:
-            self._channel = grpc.insecure_channel(server, _OPTIONS)
+        self._channel = connections.dial(server, identity)
         self._session = session
         self._inbox: SimpleQueue[bytes | Exception] = SimpleQueue()
         self._outgoing: SimpleQueue[Iterator[bytes]] = SimpleQueue()
-        headers = [(frames.NAME_HEADER, name), (frames.SESSION_HEADER, session.id)]
+        headers = [*headers, (frames.SESSION_HEADER, session.id)]
         if session.welcome:
             headers.append((frames.RECEIVED_HEADER, str(session.stream.received)))
         join = self._channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
@@ -227,8 +245,7 @@ class _Connection:
         self._outgoing.put(self._session.stream.connect(welcome.received, heartbeat_s))
 
     def receive(self) -> bytes:
-        silence_s = self._session.welcome.silence_s if self._session.welcome else frames.SILENCE_S
-        timeout_s = silence_s * frames.MISSED_HEARTBEATS / frames.HEARTBEATS
+        timeout_s = (self._session.welcome or Welcome(1, frames.SILENCE_S, 0)).stall_s
         try:
             item = self._inbox.get(timeout=timeout_s)
         except Empty:

@@ -2,8 +2,13 @@
 
 import re
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from hybridflow_utils.errors import InputError
 from sdn_protocol.keys import require_protection
@@ -12,6 +17,8 @@ AUTHORITY = "ca.crt"
 CERTIFICATE = "tls.crt"
 PRIVATE_KEY = "tls.key"
 REVOKED = "revoked.txt"
+#: The host name in every relay's certificate.
+RELAY_NAME = "relay.invalid"
 
 
 def check_name(name: str) -> str:
@@ -31,6 +38,27 @@ class Identity:
     authority: bytes
     certificate: bytes
     private_key: bytes
+
+    def trusting(self, certificate: bytes) -> "Identity":
+        return replace(self, authority=certificate)
+
+
+def relay_identity(site: Identity) -> Identity:
+    """A new key and a self-signed certificate with which a site listens, for one process.
+
+    The server hands the certificate to the site's children, which trust no other. So the authority
+    never certifies a site as a server.
+    """
+    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, RELAY_NAME)])
+    always = datetime(2000, 1, 1), datetime(9999, 1, 1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *always)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(RELAY_NAME)]), False)
+        .sign(key, hashes.SHA256())
+    )
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return Identity(site.authority, certificate.public_bytes(pem), secret)
 
 
 def read_identity(address: str, keys: Path | None, insecure: bool) -> Identity | None:

@@ -9,11 +9,14 @@ from enum import IntEnum
 
 from flcommon.flower_internals import MAX_REASON, WireError
 
-SERVICE = "hybridflow.v2.Stream"
+SERVICE = "hybridflow.v3.Stream"
 METHOD = "Join"
 #: The caller's name; a random id of its session; and, once it has been welcomed to that session,
 #: how many bytes of it have reached the caller.
 NAME_HEADER, SESSION_HEADER, RECEIVED_HEADER = "site", "session", "received"
+#: From a site that accepts other sites: its port, and the certificate that it shows them.
+RELAY_PORT_HEADER, RELAY_CERTIFICATE_HEADER = "relay-port", "relay-certificate-bin"
+Headers = list[tuple[str, str | bytes]]
 
 CHUNK_BYTES = 256 * 2**10
 #: How long a session outlives its connection, at least.
@@ -66,6 +69,11 @@ class Welcome:
     wire_scale: float
     silence_s: float
     received: int
+
+    @property
+    def stall_s(self) -> float:
+        """After this long without a frame, a site calls again."""
+        return self.silence_s * MISSED_HEARTBEATS / HEARTBEATS
 
     def frame(self) -> bytes:
         return bytes([Kind.WELCOME]) + _WELCOME.pack(*astuple(self))

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from flcommon.flower_internals import WireError
 from flcommon.frames import CHUNK_BYTES, POSITION, Kind
@@ -32,6 +33,7 @@ class Zeros:
 
 
 Part = memoryview | Zeros
+_P = TypeVar("_P", memoryview, Part)
 
 
 class ResumableStream:
@@ -88,7 +90,7 @@ class ResumableStream:
 
     def _acknowledge(self, parts: deque[Part], position: int) -> None:
         size = position - self._acknowledged
-        self._acknowledged += sum(map(len, _take(parts, size)))
+        self._acknowledged += sum(map(len, take(parts, size)))
         if self._acknowledged != position:
             raise WireError("it acknowledges bytes that were not sent")
 
@@ -108,13 +110,13 @@ class ResumableStream:
         yield self._last_frame
 
     def _cut(self, size: int) -> bytes:
-        pieces = _take(self._unsent, size)
+        pieces = take(self._unsent, size)
         self._unacknowledged.extend(pieces)
         data = (bytes(len(piece)) if isinstance(piece, Zeros) else piece for piece in pieces)
         return b"".join([bytes([Kind.DATA]), POSITION.pack(self.received), *data])
 
 
-def _take(parts: deque[Part], size: int) -> list[Part]:
+def take(parts: deque[_P], size: int) -> list[_P]:
     """Remove up to `size` bytes from the front."""
     taken = []
     while parts and size > 0:

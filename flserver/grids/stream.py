@@ -4,29 +4,35 @@ import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import unquote
 
 import grpc
-from flwr.app import Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
 
-from flcommon import flower_internals, frames, wire
-from flcommon.credentials import Identity, check_name, read_identity, read_revoked
+from flcommon import connections, flower_internals, frames, wire
+from flcommon.credentials import read_identity, read_revoked
 from flcommon.flower_internals import WireError
 from flcommon.frames import Kind
+from flcommon.pieces import PieceService
+from flcommon.relay import SUM_TASK, Peer
 from flcommon.resumable import Part, ResumableStream
-from flserver.grids.base import Site
+from flserver.grids.base import Route, Site, Sum
 from flserver.grids.mailbox import MailboxGrid
+from flserver.grids.relay import Member, Root
 from flserver.grids.task_tracker import Finished, TaskTracker
 from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_CLIENTS = 2000
+#: A site has its stream, and a call for each tree in which it is the server's child.
+_MAX_CALLS = 10 * MAX_CLIENTS
 #: How long `close` lets the goodbyes travel.
 GOODBYE_S = 5.0
 #: A site is waited for as long as it had worked on its task, up to this many times `silence_s`.
@@ -34,12 +40,11 @@ LONGEST_WAIT = 10
 _WATCH_S = 1.0
 
 
-@dataclass(eq=False)
-class _Session:
+@dataclass(eq=False, kw_only=True)
+class _Session(Member):
     """A site's process, through all its connections."""
 
     id: str
-    node_id: int
     site: Site
     stream: ResumableStream = field(default_factory=ResumableStream)
     tracker: TaskTracker = field(default_factory=TaskTracker)
@@ -52,6 +57,12 @@ class _Session:
     wait_s: float = 0.0
     #: Held to take in a frame or to change `call`. Take it before the grid's lock.
     reading: threading.Lock = field(default_factory=threading.Lock)
+
+    def connected(self) -> bool:
+        return self.call is not None
+
+    def busy(self) -> bool:
+        return self.tracker.task is not None
 
 
 class StreamGrid(MailboxGrid):
@@ -73,7 +84,7 @@ class StreamGrid(MailboxGrid):
         silence_s: float = frames.SILENCE_S,
     ) -> None:
         super().__init__()
-        identity = read_identity(listen, keys, insecure)
+        self._identity = read_identity(listen, keys, insecure)
         flower_internals.claim_identity()
         self.wire_scale = max(wire_scale, 1.0)
         self._silence_s, self._heartbeat_s = silence_s, silence_s / frames.HEARTBEATS
@@ -84,13 +95,17 @@ class StreamGrid(MailboxGrid):
         self._closed, self._goodbye = threading.Event(), False
         self._left = threading.Condition(self._lock)
         join = grpc.stream_stream_rpc_method_handler(self._join)
+        streams = grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: join})
+        pieces = PieceService(self._check_site, on_added=self._news.set)
+        self._root = Root(self, pieces)
         self._server = grpc.server(
-            ThreadPoolExecutor(MAX_CLIENTS, "stream"),
-            [grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: join})],
-            options=_options(silence_s),
-            maximum_concurrent_rpcs=MAX_CLIENTS,
+            ThreadPoolExecutor(_MAX_CALLS, "stream"),
+            [streams, pieces.handler()],
+            options=connections.server_options(silence_s),
+            maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        self.address = f"{listen.rpartition(':')[0]}:{_bind(self._server, listen, identity)}"
+        port = connections.bind(self._server, listen, self._identity)
+        self.address = f"{listen.rpartition(':')[0]}:{port}"
         self._server.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -116,13 +131,32 @@ class StreamGrid(MailboxGrid):
     def sites(self) -> dict[int, Site]:
         with self._lock:
             return {
-                node_id: session.site
+                node_id: replace(session.site, relays=session.relays(self.now()))
                 for node_id, session in self._sessions.items()
                 if not (task := session.tracker.task) or task.metadata.message_id in self._awaited
             }
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         return [self._push(message) for message in messages]
+
+    def push_relayed(
+        self, messages: Sequence[Message], shared: ArrayRecord, route: Route
+    ) -> list[str]:
+        return self.push_messages(self._root.share(messages, shared, route, self._members()))
+
+    def add_up(
+        self, message_ids: Sequence[str], like: np.ndarray, route: Route | None, timeout_s: float
+    ) -> Sum:
+        wanted = set(message_ids)
+        holders = {m.answered: m for m in self._members() if m.answered in wanted}
+        try:
+            return self._root.add_up(holders, like, route, timeout_s)
+        finally:
+            self._news.set()  # Other replies may have come meanwhile.
+
+    def _members(self) -> list[Member]:
+        with self._lock:
+            return list(self._sessions.values())
 
     def _push(self, message: Message) -> str:
         task_id = flower_internals.stamp(message)
@@ -160,6 +194,7 @@ class StreamGrid(MailboxGrid):
         received = headers.get(frames.RECEIVED_HEADER, "")
         try:
             self._check_site(site.name, call)
+            peer = _relay_peer(site, headers)
             if received and not (received.isdecimal() and len(received) <= 20):
                 raise InputError("its position in the stream is not a number")
             session = self._session_of(site, headers.get(frames.SESSION_HEADER, ""), bool(received))
@@ -179,6 +214,7 @@ class StreamGrid(MailboxGrid):
             if session.call:
                 session.call.cancel()
             session.call, session.site, session.heard_s = call, site, self.now()
+            session.peer = peer
             welcome = frames.Welcome(self.wire_scale, self._silence_s, session.stream.received)
         reader = threading.Thread(target=self._read, args=(session, call, incoming), daemon=True)
         reader.start()
@@ -187,9 +223,7 @@ class StreamGrid(MailboxGrid):
         reader.join()  # The site answers a goodbye.
 
     def _check_site(self, name: str, call: grpc.ServicerContext) -> None:
-        check_name(name)
-        if self._keys and call.auth_context().get("x509_common_name") != [name.encode()]:
-            raise InputError(f"its certificate was not issued to '{name}'")
+        connections.check_caller(self._identity, name, call)
         if name in self._read_revoked():
             raise InputError(f"{name} is revoked")
 
@@ -216,7 +250,11 @@ class StreamGrid(MailboxGrid):
                 return None
             if old:
                 self._remove(old, f"a new process joined as {site.name}, from {site.address}")
-            session = _Session(session_id, next(self._node_ids), site, wait_s=self._silence_s)
+            if len(self._sessions) >= MAX_CLIENTS:
+                raise InputError(f"the server has its limit of {MAX_CLIENTS} sites")
+            session = _Session(
+                site.name, next(self._node_ids), id=session_id, site=site, wait_s=self._silence_s
+            )
             self._sessions[session.node_id] = session
             if self._goodbye:
                 session.stream.close(frames.goodbye())
@@ -252,6 +290,9 @@ class StreamGrid(MailboxGrid):
         for event in session.tracker.feed(session.stream.receive(body), session.heard_s):
             with self._lock:
                 if isinstance(event, Finished):
+                    if event.reply.metadata.message_type != SUM_TASK:
+                        session.answered = event.reply.metadata.reply_to_message_id
+                    session.download = None
                     self._deliver(event.reply, event.timing)
                     self._send_next(session)
                 else:
@@ -311,32 +352,17 @@ class StreamGrid(MailboxGrid):
                             self._remove(session, "it lost its connection, and did not come back")
 
 
-def _options(silence_s: float) -> list[tuple[str, int]]:
-    """Ping a site that misses its heartbeats: gRPC answers even while the app holds the GIL."""
-    return [
-        *frames.GRPC_OPTIONS,
-        ("grpc.so_reuseport", 0),
-        ("grpc.keepalive_time_ms", round(2000 * silence_s / frames.HEARTBEATS)),
-        ("grpc.keepalive_timeout_ms", round(1000 * silence_s)),
-        ("grpc.http2.ping_timeout_ms", round(1000 * silence_s)),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
-def _bind(server: grpc.Server, listen: str, identity: Identity | None) -> int:
-    try:
-        if identity is None:
-            return int(server.add_insecure_port(listen))
-        credentials = grpc.ssl_server_credentials(
-            [(identity.private_key, identity.certificate)],
-            identity.authority,
-            require_client_auth=True,
-        )
-        return int(server.add_secure_port(listen, credentials))
-    except RuntimeError as error:
-        raise InputError(f"cannot listen on {listen}: in use, or not this machine's") from error
-
-
 def _peer_address(peer: str) -> str:
     """The IP address in gRPC's `ipv4:10.0.0.2:5000` or `ipv6:%5B::1%5D:5000`."""
     return unquote(peer.partition(":")[2]).rpartition(":")[0].strip("[]")
+
+
+def _relay_peer(site: Site, headers: Mapping[str, Any]) -> Peer | None:
+    """A site names only its port, so that it cannot send other sites to a third party."""
+    if (port := headers.get(frames.RELAY_PORT_HEADER)) is None:
+        return None
+    if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise InputError("its relay port is not a port")
+    host = f"[{site.address}]" if ":" in site.address else site.address
+    certificate = headers.get(frames.RELAY_CERTIFICATE_HEADER, b"").decode("ascii", "ignore")
+    return Peer(name=site.name, address=f"{host}:{port}", certificate=certificate)

@@ -45,6 +45,7 @@ def keys(
 @click.option("--insecure", is_flag=True, help="Go beyond loopback without keys.")
 @click.option("--node-config", default="", help="As for flower-supernode: 'partition-id=0'.")
 @click.option("--run-config", default="", help="As for `flwr run`: 'lr=0.1', or a TOML file.")
+@click.option("--relay", metavar="HOST:PORT", help="Listen here, and forward for other sites.")
 def client(
     app: str,
     server: str,
@@ -53,6 +54,7 @@ def client(
     insecure: bool,
     node_config: str,
     run_config: str,
+    relay: str | None,
 ) -> None:
     """Join a server's stream with a Flower app.
 
@@ -63,4 +65,4 @@ def client(
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").propagate = False
-    join(app, server, name, keys, insecure, node_config, run_config)
+    join(app, server, name, keys, insecure, node_config, run_config, relay)

@@ -100,7 +100,8 @@ class Roles:
         node_config = self._workload.node_config(names.index(name))
         app = self._workload.client_app(paced=self._config.client.compute_s is not None)
         counted = partial(_count_overruns, app)
-        stream.serve(counted, self._address, name, node_config, insecure=True)
+        relay = f"{self._layout.clients[names.index(name)].ip}:{PORT}"
+        stream.serve(counted, self._address, name, node_config, insecure=True, relay=relay)
 
 
 def _count_overruns(app: ClientApp, task: Message, context: Context) -> Message:

@@ -15,7 +15,9 @@ APP = "tests.support.streams:app"
 def run_config(monkeypatch):
     """The run config with which an app would be served."""
     served = []
-    monkeypatch.setattr("flclient.stream.serve", lambda *arguments: served.append(arguments[-1]))
+    monkeypatch.setattr(
+        "flclient.stream.serve", lambda *arguments, relay: served.append(arguments[-1])
+    )
     monkeypatch.syspath_prepend(EXAMPLE)
 
     def join(app, text):

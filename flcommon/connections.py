@@ -1,0 +1,62 @@
+"""The two ends of a gRPC connection, with mutual TLS or without."""
+
+import grpc
+
+from flcommon import frames
+from flcommon.credentials import Identity, check_name
+from hybridflow_utils.errors import InputError
+
+_CALLER_OPTIONS: list[tuple[str, int | str]] = [
+    *frames.GRPC_OPTIONS,
+    ("grpc.http2.ping_timeout_ms", 2**31 - 1),  # The caller has time limits of its own.
+    # A proxy would hide this site's address, and a retry would keep a copy of each upload.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # Each channel gets a new connection, since the last may be dead without having closed.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+def dial(address: str, identity: Identity | None, certified_as: str = "") -> grpc.Channel:
+    """A channel to HOST:PORT, whose certificate must name that host, or else `certified_as`."""
+    if identity is None:
+        return grpc.insecure_channel(address, _CALLER_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(
+        identity.authority, identity.private_key, identity.certificate
+    )
+    name = [("grpc.ssl_target_name_override", certified_as)] if certified_as else []
+    return grpc.secure_channel(address, credentials, [*_CALLER_OPTIONS, *name])
+
+
+def server_options(silence_s: float) -> list[tuple[str, int]]:
+    """Ping a caller that is silent: gRPC answers even while the app holds the GIL."""
+    return [
+        *frames.GRPC_OPTIONS,
+        ("grpc.so_reuseport", 0),
+        ("grpc.keepalive_time_ms", round(2000 * silence_s / frames.HEARTBEATS)),
+        ("grpc.keepalive_timeout_ms", round(1000 * silence_s)),
+        ("grpc.http2.ping_timeout_ms", round(1000 * silence_s)),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def bind(server: grpc.Server, listen: str, identity: Identity | None) -> int:
+    """Listen on HOST:PORT, and return the port."""
+    try:
+        if identity is None:
+            return int(server.add_insecure_port(listen))
+        credentials = grpc.ssl_server_credentials(
+            [(identity.private_key, identity.certificate)],
+            identity.authority,
+            require_client_auth=True,
+        )
+        return int(server.add_secure_port(listen, credentials))
+    except RuntimeError as error:
+        raise InputError(f"cannot listen on {listen}: in use, or not this machine's") from error
+
+
+def check_caller(identity: Identity | None, name: str, call: grpc.ServicerContext) -> None:
+    """Raise `InputError` unless the caller may go by `name`."""
+    check_name(name)
+    if identity and call.auth_context().get("x509_common_name") != [name.encode()]:
+        raise InputError(f"its certificate was not issued to '{name}'")

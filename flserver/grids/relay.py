@@ -1,0 +1,229 @@
+"""The server's part in relayed transfers: it is the root of every tree, and the fall-back."""
+
+import hashlib
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
+
+from flcommon import flower_internals, relay, wire
+from flcommon.pieces import Download, PieceService, Upload
+from flcommon.records import from_array
+from flcommon.relay import Order, Peer
+from flcommon.summand import SUMMAND
+from flserver.grids import trees
+from flserver.grids.base import Route, Sum, TimedGrid
+
+log = logging.getLogger(__name__)
+
+#: A relay that fails is a leaf for this long, or for this many transfers' time if that is longer.
+#: Each further failure doubles it.
+SUSPENSION_S, SUSPENSION_TRANSFERS = 30.0, 20
+_WATCH_S = 0.1
+
+
+@dataclass(eq=False)
+class Member(ABC):
+    """A site's process, as the trees see it."""
+
+    name: str
+    node_id: int
+    #: Where it listens, if it does.
+    peer: Peer | None = None
+    #: The app's last task that it answered.
+    answered: str = ""
+    #: Keeps its task's download open.
+    download: Download | None = None
+    failures: int = 0
+    suspended_until_s: float = -math.inf
+
+    @abstractmethod
+    def connected(self) -> bool: ...
+
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    def free(self) -> bool:
+        return self.connected() and not self.busy()
+
+    def relays(self, now_s: float) -> bool:
+        return self.peer is not None and now_s >= self.suspended_until_s
+
+
+class Root:
+    """Runs a grid's relayed transfers. Its orders are tasks, and travel on the sites' streams."""
+
+    def __init__(self, grid: TimedGrid, service: PieceService) -> None:
+        self._grid, self._service = grid, service
+        #: The tasks of the last relayed sum, its relays and its forecast.
+        self._last_sum: tuple[frozenset[str], list[Member], float] = frozenset(), [], 0.0
+
+    def _orders(
+        self, route: Route, members: Mapping[str, Member], size_bytes: int
+    ) -> dict[str | None, Order]:
+        now_s = self._grid.now()
+        relays = {name: m.peer for name, m in members.items() if m.peer and m.relays(now_s)}
+        return trees.orders(route, members, relays, size_bytes, self._grid.wire_scale)
+
+    def _suspend(self, members: Iterable[Member], expected_s: float, reason: str) -> None:
+        now_s = self._grid.now()
+        for member in members:
+            if member.relays(now_s):
+                pause_s = max(SUSPENSION_S, SUSPENSION_TRANSFERS * expected_s) * 2**member.failures
+                member.failures, member.suspended_until_s = member.failures + 1, now_s + pause_s
+                log.warning("%s does not relay for %.0f s: %s", member.name, pause_s, reason)
+
+    def share(
+        self, messages: Sequence[Message], shared: ArrayRecord, route: Route, known: list[Member]
+    ) -> list[Message]:
+        """The messages to push: an order stands in for `shared` wherever it can be relayed."""
+        free = {member.node_id: member for member in known if member.free()}
+        places: dict[str, tuple[int, str]] = {}
+        members: dict[str, Member] = {}
+        for index, message in enumerate(messages):
+            member = free.pop(message.metadata.dst_node_id, None)
+            key = next((k for k, record in message.content.items() if record is shared), None)
+            if member and key and any(member.name in tree.parents for tree in route.trees):
+                places[member.name], members[member.name] = (index, key), member
+        data, messages = [array.data for array in shared.values()], list(messages)
+        if not (orders := self._orders(route, members, sum(map(len, data)))):
+            return messages
+        download = _Source(orders, lambda parent: self._fell_back(members.get(parent), route))
+        download.fill(data)
+        self._service.open(download)
+        entries = {
+            relay.ARRAYS: flower_internals.record_to_bytes(wire.strip(shared)),
+            relay.HASHES: b"".join(hashlib.sha256(b"".join(p)).digest() for p in download.pieces),
+        }
+        for name, (index, key) in places.items():
+            content = RecordDict({**messages[index].content, key: orders[name].record(**entries)})
+            messages[index] = flower_internals.with_content(messages[index], content)
+            members[name].download = download
+        return messages
+
+    def _fell_back(self, culprit: Member | None, route: Route) -> None:
+        self._grid.fallbacks += 1
+        self._suspend([culprit] if culprit else [], route.expected_s, "its child had to go direct")
+
+    def add_up(
+        self, holders: Mapping[str, Member], like: np.ndarray, route: Route | None, timeout_s: float
+    ) -> Sum:
+        """`TimedGrid.add_up`, given the member that answered each task."""
+        (tasks, relays, expected_s), self._last_sum = self._last_sum, (frozenset(), [], 0.0)
+        if tasks & holders.keys():
+            self._grid.fallbacks += 1
+            self._suspend(relays, expected_s, "a sum that it carried was wrong")
+        members = {member.name: member for member in holders.values()}
+        if not (route and all(member.free() for member in members.values())):
+            return self._add_direct(holders, like, timeout_s)
+        if not (orders := self._orders(route, members, like.nbytes)):
+            return self._add_direct(holders, like, timeout_s)
+        relays = [m for n, m in members.items() if any(b.children for b in orders[n].branches)]
+        upload = Upload(orders[None], np.zeros(like.size, like.dtype))
+        if not (fault := self._add_relayed(upload, holders, orders)):
+            self._last_sum = frozenset(holders), relays, route.expected_s
+            return Sum(upload.total, frozenset(holders), relayed=True)
+        log.warning("the summands come direct, since %s", fault)
+        self._grid.fallbacks += 1
+        direct = self._add_direct(holders, like, timeout_s)
+        if len(direct.message_ids) == len(holders):  # Or else a site that is gone explains it.
+            self._suspend(relays, route.expected_s, "a sum that it carried failed")
+        return direct
+
+    def _ask(self, member: Member, task_id: str, order: Order) -> str:
+        record = order.model_copy(update={"summand_of": task_id}).record()
+        task = Message(RecordDict({SUMMAND: record}), member.node_id, relay.SUM_TASK)
+        (message_id,) = self._grid.push_messages([task])
+        return message_id
+
+    def _add_relayed(
+        self, upload: Upload, holders: Mapping[str, Member], orders: Mapping[str | None, Order]
+    ) -> str | None:
+        """Fill `upload`, or say what kept it from being filled."""
+        grid, began_s = self._grid, self._grid.now()
+        self._service.open(upload)
+        asked = {self._ask(m, task_id, orders[m.name]): m for task_id, m in holders.items()}
+        waiting = set(asked)
+        try:
+            while True:
+                for reply in grid.pull_messages(waiting):
+                    waiting.remove(answered := reply.metadata.reply_to_message_id)
+                    if reply.has_error():
+                        return f"{asked[answered].name} failed: {reply.error.reason}"
+                if not (waiting or upload.unfinished()):
+                    return None
+                if gone := [member.name for member in asked.values() if not member.connected()]:
+                    return f"{gone[0]} lost its connection"
+                due_s = min(upload.order.due_s(*place) for place in _awaited(upload))
+                if grid.now() > began_s + due_s:
+                    return "the relays are too slow"
+                grid.wait(_WATCH_S)
+        finally:
+            upload.closed = True
+            for message_id in asked:
+                grid.abandon(message_id)
+
+    def _add_direct(self, holders: Mapping[str, Member], like: np.ndarray, timeout_s: float) -> Sum:
+        grid, deadline_s = self._grid, self._grid.now() + timeout_s
+        order = Order(transfer="", size_bytes=like.nbytes, piece_bytes=1)
+        asked = {self._ask(member, task_id, order): task_id for task_id, member in holders.items()}
+        waiting, total, added = set(asked), np.zeros(like.size, like.dtype), set()
+        while waiting and grid.now() < deadline_s:
+            grid.wait(deadline_s - grid.now())
+            for reply in grid.pull_messages(waiting):
+                waiting.remove(answered := reply.metadata.reply_to_message_id)
+                try:
+                    total += _summand(reply, total)
+                    added.add(asked[answered])
+                except ValueError as error:
+                    log.warning("%s sent no summand: %s", holders[asked[answered]].name, error)
+        for message_id in asked:
+            grid.abandon(message_id)
+        return Sum(total, frozenset(added), relayed=False)
+
+
+def _awaited(upload: Upload) -> list[tuple[int, int]]:
+    """The next piece of each unfinished tree; or else the end of the first tree."""
+    return [(tree, upload.ready[tree]) for tree in upload.unfinished() or [0]]
+
+
+def _summand(reply: Message, like: np.ndarray) -> np.ndarray:
+    if reply.has_error():
+        raise ValueError(reply.error.reason)
+    array = reply.content.array_records.get(SUMMAND, ArrayRecord()).get(SUMMAND)
+    values = None if array is None else from_array(array)
+    if values is None or (values.shape, values.dtype) != (like.shape, like.dtype):
+        raise ValueError("it is missing, or has another size or type")
+    return values
+
+
+class _Source(Download):
+    """The server's whole copy, which every member may fetch.
+
+    `on_fallback` gets the name of the parent that a site has left; or "", if that parent was
+    itself kept waiting.
+    """
+
+    def __init__(
+        self, orders: Mapping[str | None, Order], on_fallback: Callable[[str], None]
+    ) -> None:
+        everyone = {"children": [name for name in orders if name]}
+        branches = [branch.model_copy(update=everyone) for branch in orders[None].branches]
+        super().__init__(orders[None].model_copy(update={"branches": branches}))
+        self._orders, self._on_fallback = orders, on_fallback
+        self._gone_direct: set[tuple[str, int]] = set()
+
+    def serve(self, child: str, tree: int, start: int, call: grpc.RpcContext) -> Iterator[bytes]:
+        above, site = [], child
+        while parent := self._orders[site].branches[tree].parent:
+            above.append(site := parent.name)
+        if above and (child, tree) not in self._gone_direct:
+            self._gone_direct.add((child, tree))
+            excused = any((name, tree) in self._gone_direct for name in above)
+            self._on_fallback("" if excused else above[0])
+        return super().serve(child, tree, start, call)
