@@ -155,9 +155,9 @@ class Service:
         # Acknowledgements take the way back, so that they too are counted as training.
         both_ways = {pair[::-1]: path[::-1] for pair, path in hops.items()} | hops
         failed = yield from self._install(paths, pairs, both_ways)
-        self._hops[request.server] = set(both_ways)
         if failed or any(self.fabric.lacking(*hop) != set() for hop in hops.items()):
             reply = reply.model_copy(update={"relay": None})
+        self._hops[request.server] = set(both_ways if reply.relay else ())
         reply = _only(reply, paths.keys() - failed.keys())
         self._planner.commit(reply)
         return reply, failed

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from controller.openflow.rules import PATHS
 from tests.support.switch_model import Network
 
 # The server hangs on a square, whose corners 3 and 5 have no site.
@@ -30,3 +31,14 @@ def test_hops_are_installed_around_load_and_go_with_their_plan():
 
     assert net.estimate(clients, round=3)["relay"] is None
     assert net.trace("a", fed[0]) == [2, 3, 4]
+
+
+def test_a_hop_that_a_switch_refuses_leaves_the_direct_plan():
+    net = Network(LINKS, HOSTS).start()
+    server = net.hosts["server"].ip
+    net.switches[4].refuses = lambda mod: mod.table_id == PATHS and server not in str(mod.match)
+    reply = net.estimate(model_bytes=10**7, relay=RELAY)
+    assert (reply["relay"], reply["unreachable"]) == (None, [])
+    assert net.trace("server", "b") == reply["paths"]["b"]["s2c"]
+    net.switches[4].refuses = lambda mod: False
+    assert net.estimate(round=2, model_bytes=10**7, relay=RELAY)["relay"]

@@ -90,11 +90,13 @@ class Overlay:
         for sender in senders:
             for switch, (cost, path) in near[switches[sender]].items():
                 offers[switch].append((cost, sender, path[::step]))
+        for parents in offers.values():
+            parents.sort()
         hops = []
         for turn, (client, switch) in enumerate(switches.items()):
             first = near[self._network.server].get(switch) if switch in stops else None
             hops.append(self.hop(None, client, first[1][::step] if first else direct[client]))
-            others = sorted(offer for offer in offers[switch] if offer[1] != client)
+            others = [offer for offer in offers[switch] if offer[1] != client]
             hops += [self.hop(sender, client, path) for _, sender, path in _few(others, turn)]
         return hops
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from controller.core.correction import MAX_STEP, updated_factor
+from controller.core.correction import MAX_FACTOR, MAX_STEP, updated_factor
 from controller.core.graph import Direction, Network, Path
 from controller.core.relay.overlay import Hop, Overlay
 from controller.core.relay.packing import MAX_TREES, pack
@@ -22,6 +22,8 @@ from sdn_protocol.messages import (
 
 # Trees must save this share of the direct exchange's time beyond compute, and of all of it.
 LEAST_TRANSFER_GAIN, LEAST_GAIN = 0.15, 0.02
+# More members than this would take too long to plan for, and go direct.
+MAX_MEMBERS = 600
 # A tree carries at least this many pieces.
 LEAST_PIECES = 4
 # Trees that go unused are not measured, so at each such estimate their factors fall by this power.
@@ -55,7 +57,8 @@ class RelayPlanner:
         if asked is None:
             return None
         exchange = _Exchange(network, request, asked, direct, self.factors)
-        if len(exchange.members) < 2 or set(asked.relays).isdisjoint(exchange.members):
+        members = exchange.members
+        if not 1 < len(members) <= MAX_MEMBERS or set(asked.relays).isdisjoint(members):
             return None
         down = exchange.trees(Direction.S2C, asked.download_bytes)
         up = exchange.trees(Direction.C2S, asked.summand_bytes)
@@ -76,7 +79,7 @@ class RelayPlanner:
             if real_s > 0 and direction in self._raw_s:
                 known = self.factors.get(direction, 1.0)
                 seen = min(max(real_s / self._raw_s[direction], known / MAX_STEP), known * MAX_STEP)
-                self.factors[direction] = updated_factor(known, seen, self._beta)
+                self.factors[direction] = min(updated_factor(known, seen, self._beta), MAX_FACTOR)
 
 
 class _Exchange:
