@@ -145,10 +145,10 @@ def misfit(model: Arrays, template: Arrays) -> str | None:
     return None
 
 
-def conform(model: Arrays, template: Arrays) -> Arrays:
+def conform(model: Arrays, template: Arrays, is_mean: bool = False) -> Arrays:
     """`cast_like` for arrays from outside, which may be only some of the template's.
 
-    Raises ValueError if they do not fit.
+    Raises ValueError if they do not fit. Only a mean, or a single count, is rounded to integers.
     """
     template = {name: like for name, like in template.items() if name in model}
     if fault := misfit(model, template):
@@ -156,4 +156,11 @@ def conform(model: Arrays, template: Arrays) -> Arrays:
     for name, like in template.items():
         if like.dtype.kind != "f" and not np.isfinite(model[name]).all():
             raise ValueError(f"array {name!r} must hold whole numbers, not NaN or infinite values")
+        may_round = (
+            is_mean or like.size == 1 or not like.dtype.kind != "f" == model[name].dtype.kind
+        )
+        if not may_round and (model[name] % 1).any():
+            raise ValueError(
+                f"array {name!r} holds fractions, but began as {like.dtype}; make it float"
+            )
     return cast_like(model, template)

@@ -121,7 +121,7 @@ class LongStep(RunningMean):
             change = changes.take_mean(name)
             plain = mean[name] = structure.moved(name, old, change)
             self._delivered[name] = _blend(past.pop(name, plain), plain, newest)
-            if structure.may_step_past(name, plain) and math.isfinite(arrays.square(change)):
+            if 0 < arrays.square(change) < math.inf and structure.may_step_past(name, plain):
                 self._last_change[name] = sample(change)
                 if not overshot:
                     extras[name] = self._extra(name, change, velocity.pop(name, None))

@@ -56,6 +56,9 @@ class Stage1:
         self.metrics: dict[int, MetricRecord] = {}
         #: The arrays that tasks carry, where that has become only some of the model's.
         self.names: list[str] | None = None
+        #: Whether this round's tasks ask for what the last one's did, but for the round's number.
+        self.repeats_tasks = True
+        self._kinds: set[str] = set()
         self._round = 0
         self._config_before: dict[str, Any] = {}
         self._first_settings = self.settings()
@@ -88,7 +91,10 @@ class Stage1:
             if isinstance(layer, stock.FedAvgM):
                 layer.current_arrays = model  # It would step from its own copy and lose stage 2.
         with _seeded(seed):
-            return list(self.strategy.configure_train(number, model, self._config, grid))
+            tasks = list(self.strategy.configure_train(number, model, self._config, grid))
+        before, self._kinds = self._kinds, set(map(_kind, tasks))
+        self.repeats_tasks = self._kinds <= before
+        return tasks
 
     def aggregate(self, model: Arrays, updates: Sequence[Update]) -> Arrays:
         """The strategy's aggregate; `model` itself if it gives none that is sound."""
@@ -103,7 +109,7 @@ class Stage1:
         if record is None:
             return model
         try:
-            result = arrays.conform(from_record(record), model)
+            result = arrays.conform(from_record(record), model, is_mean=True)
         except ValueError as error:
             raise RunError(f"the strategy's aggregate does not fit the model: {error}") from error
         self.acts_as_mean &= self.is_plain_mean or _is_near(result, mean, model)
@@ -171,6 +177,12 @@ class Stage1:
         for holder, changed in zip(self._holders(), state.get("changed", ()), strict=False):
             holder.update({n: now for n, (first, now) in changed.items() if holder.get(n) == first})
         self.names, self.acts_as_mean = state.get("names"), state.get("acts_as_mean", True)
+
+
+def _kind(task: Message) -> str:
+    configs = task.content.config_records.values()
+    settings = [item for config in configs for item in config.items() if item[0] != "server-round"]
+    return repr((task.metadata.message_type, settings))
 
 
 @contextmanager

@@ -117,10 +117,11 @@ class Gate:
             ("change", arrays.weights, size.weights, median_low(p.weights for p in peers)),
             ("statistics", _statistics, size.statistics, median_low(p.statistics for p in peers)),
         ):
-            if norm > min(ratio * usual, _MOST_GROWTH * 1e3):
+            limit = ratio * usual or math.inf  # Clients that stand still set no standard.
+            if norm > min(limit, _MOST_GROWTH * 1e3):
                 # A change within the model's own norm always passes. Statistics are whole values.
                 own = arrays.norm(part(update.base).values()) * (2 if part is _statistics else 1)
-                if norm > min(max(ratio * usual, own), _MOST_GROWTH * max(own, 1e3)):
+                if norm > min(max(limit, own), _MOST_GROWTH * max(own, 1e3)):
                     return (
                         f"the norm of its {what} is {norm:.3g}, and the usual one is {usual:.3g}; "
                         f"the largest array is {_largest(part(update.change))}"

@@ -33,9 +33,12 @@ class Tuned(Composed):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.staggers = self.options.stagger
-        self.late = ReuseLatest()
+        late = self.late = ReuseLatest()
         if self.options.split:
-            self.splitter = SplitWhereItPays(self.late.can_stand_in)
+            # An update cannot stand in for a task with other settings, such as a lower rate.
+            self.splitter = SplitWhereItPays(
+                lambda: late.can_stand_in() if self.stage1.repeats_tasks else ()
+            )
         if not self.stage1.chosen_by_user:
             self.aggregator = LongStep(self.stage1, self.options)
             self.short_tasks = ShortTasks() if self.options.short_tasks else None

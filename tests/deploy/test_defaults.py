@@ -256,6 +256,17 @@ def test_an_array_that_the_model_lacks_is_refused_at_once_by_name():
     assert grid.now() < 2
 
 
+def test_weights_that_began_as_integers_are_not_rounded_in_silence():
+    grid = grid_of(lambda site, model, _: ({"w": model["w"] + 0.3}, {}), [1, 1])
+    with pytest.raises(RunError, match="'w' holds fractions, but began as int64"):
+        start("own", grid, {"w": np.array([0, 0])}, 3)
+
+
+def test_one_site_may_move_where_the_others_stand_still():
+    grid = grid_of(lambda site, model, _: ({"w": model["w"] + 4 * (site == 3)}, {}), [1] * 4)
+    assert trained("own", grid, {"w": np.zeros(1)}, 3)["w"] == 3
+
+
 # The strategy
 
 
@@ -285,6 +296,12 @@ def test_a_strategys_config_and_message_type_and_ttl_are_kept_also_across_a_resu
             "own", grid, {"w": np.zeros(1)}, rounds, Decaying, train_config=config, **options
         )
     assert (model["w"], lives) == (8 + 4 + 2 + 1, {77})
+
+
+def test_no_site_is_left_behind_while_the_strategy_changes_its_config():
+    grid, config = grid_of(add_rate, [1, 1, 1, 9], action="adapt"), ConfigRecord({"rate": 1.0})
+    model = trained("own", grid, {"w": np.zeros(1)}, 12, Decaying, train_config=config)
+    assert model["w"] == pytest.approx(1 - 0.5**12)
 
 
 def test_a_strategy_may_change_the_model_that_it_sends():
