@@ -13,8 +13,8 @@ from flserver.aggregation.strategy import BoundedGrid
 from flserver.config import TrainingConfig
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.clients import State
-from flserver.dispatch.dispatcher import Dispatcher
-from flserver.dispatch.exchange import INSTANT_S, Exchange, Tally
+from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher
+from flserver.dispatch.exchange import Exchange, Tally
 from flserver.dispatch.orders import Order, to_orders
 from flserver.errors import RunError
 from flserver.grids.base import TimedGrid
@@ -73,6 +73,7 @@ class RoundLoop:
             "controller": controller,
             "evaluation": evaluation,
             "history": self._planner.past_times,
+            "relaying": self._planner.relaying,
             "counts": self.clients,
         }
         #: What the checkpoint says of the run, so that a resume can tell it from another.
@@ -154,7 +155,7 @@ class RoundLoop:
             self._record()  # Before the strategy aggregates again.
             if self._recorder.stops():  # An earlier round's model did it.
                 return
-            self._controller.report(tally.ended[earlier:])
+            self._controller.report(tally.ended[earlier:], plan.relayed)
             if self.steps_undone != undone:
                 tally.drop_merged(earlier)
                 continue
@@ -205,11 +206,12 @@ class RoundLoop:
             if orders is None:
                 return plan
             if orders:
-                addresses = {client: order.site.address for client, order in orders.items()}
+                sites = {client: order.site for client, order in orders.items()}
                 self._planner.server_s = self._now() - self._trained_s
-                plan = self._planner.plan(addresses, self.clients.which(State.OVERDUE), self._now())
+                plan = self._planner.plan(sites, self.clients.which(State.OVERDUE), self._now())
                 tally.network = tally.network or self._controller.picture(plan.reply)
                 exchange.run(orders, plan, self._stopped)
+                self._planner.learn(plan)
                 self._trained_s = self._now()
             if self._recorder.stops():
                 return plan

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from flcommon.arrays import Arrays, apply_change
+from flcommon.arrays import Arrays, apply_change, square
 
 if TYPE_CHECKING:
     from flwr.app import Message
+
+    from flcommon.codecs.outline import Part
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Update:
     sent: tuple[str, ...] = ()
     #: The `local-steps` that the method gave the task.
     asked_steps: int | None = None
+    #: The arrays that travel in a sum. `change` lacks them.
+    held: Mapping[str, "Part"] = field(default_factory=dict)
+    #: In one of the updates of a sum: that sum, of each client's weight times its change.
+    total: Arrays = field(default_factory=dict)
 
     @property
     def late(self) -> bool:
@@ -66,6 +72,10 @@ class Update:
         """The count of local steps that the client reports, if it is a possible one."""
         steps = self.metrics.get("steps")
         return round(steps) if isinstance(steps, int | float) and 1 <= steps <= 1e12 else None
+
+    def square(self, name: str) -> float:
+        """The sum of squares of this client's own change of one array."""
+        return self.held[name].square if name in self.held else square(self.change[name])
 
     def model(self) -> Arrays:
         """The client's trained model."""

@@ -3,26 +3,32 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import joblib
-from flwr.app import Context, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 
 from flclient.workloads.app import task_config
 from flclient.workloads.workload import Workload
 from flcommon import flower_internals
-from flcommon.codecs.header import is_coded
-from flcommon.records import array_bytes
-from flserver.grids.base import Site, TimedGrid, Timing
+from flcommon.codecs.header import asks_for_held_update, is_coded
+from flcommon.records import array_bytes, from_array
+from flcommon.relay import GRACE_S, SLOWDOWN
+from flcommon.summand import SUMMAND
+from flserver.grids.base import Route, Site, Sum, TimedGrid, Timing
+from flserver.grids.trees import prune
 from mininet_topos.events import ClientChange, Timeline
 from netsim.workers import Result, Workers
+from sdn_protocol.messages import Tree
 
 if TYPE_CHECKING:
     from netsim.network import SimNetwork
 
 _FIRST_NODE_ID = 2  # Flower's server is node 1.
+_SHARED, _SUM = "/shared", "sum"  # in the keys of transfers on trees
 
 
 @dataclass
@@ -34,6 +40,8 @@ class _Client:
     reachable: bool = True
     #: Its tasks in order. It works on the first, from the download to the end of the upload.
     queue: deque["_Task"] = field(default_factory=deque)
+    #: The last that it kept back from a reply, with the id of that task.
+    summand: tuple[str, np.ndarray] | None = None
 
 
 @dataclass
@@ -44,6 +52,9 @@ class _Task:
     #: When each phase that it has reached began: download, compute, upload.
     began_s: list[float] = field(default_factory=list)
     abandoned: bool = False
+    #: The record that comes down the trees, and the transfers of its download that are under way.
+    shared: ArrayRecord | None = None
+    missing: set[str] = field(default_factory=set)
 
 
 class VirtualGrid(TimedGrid):
@@ -77,6 +88,8 @@ class VirtualGrid(TimedGrid):
         self._computing: list[tuple[float, str]] = []  # A heap of end times and message ids.
         self._replies: dict[str, Message] = {}
         self._timings: dict[str, Timing] = {}
+        self._summands_due: set[str] = set()  # transfers that `add_up` waits for
+        self._relay_faults = 0
         self._churn, self._outages = Timeline(churn), Timeline(outages)
         self._follow_events()
         self._news = False
@@ -101,6 +114,57 @@ class VirtualGrid(TimedGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         return [self._push(message) for message in messages]
+
+    def push_relayed(
+        self, messages: Sequence[Message], shared: ArrayRecord, route: Route
+    ) -> list[str]:
+        ids, keys = [], {}
+        for message in messages:
+            client = self._clients.get(message.metadata.dst_node_id)
+            name = client.site.name if client else ""
+            has_it = any(record is shared for record in message.content.values())
+            ids.append(
+                self._push(message, shared if has_it and name in route.trees[0].parents else None)
+            )
+            if (task := self._tasks.get(ids[-1])) and task.shared:
+                keys[name] = _id(task) + _SHARED
+        if keys:
+            size = self._on_wire(array_bytes(shared))
+            self._network.send_down(keys, _trees(route, keys), size, _patience_s(route))
+        return ids
+
+    def add_up(
+        self, message_ids: Sequence[str], like: np.ndarray, route: Route | None, timeout_s: float
+    ) -> Sum:
+        def holders() -> dict[str, _Client]:
+            there = (client for client in self._clients.values() if client.reachable)
+            return {c.summand[0]: c for c in there if c.summand and c.summand[0] in message_ids}
+
+        def carry(keys: Iterable[str], seconds: float, goes_on: Callable[[], bool]) -> set[str]:
+            """Wait for these transfers, and give up and return those that do not end."""
+            self._summands_due, until_s = set(keys), self.now() + seconds
+            while self._summands_due and goes_on() and self._step(until_s):
+                pass
+            for key in self._summands_due:
+                self._network.cancel(key)
+            return self._summands_due
+
+        added, size, relayed = holders(), self._on_wire(like.nbytes), False
+        if route and added:
+            names = {client.site.name for client in added.values()}
+            self._network.send_up(_SUM, _trees(route, names), size)
+            relayed = not carry([_SUM], _patience_s(route), lambda: len(holders()) == len(added))
+            self._relay_faults += not relayed
+        if not relayed:
+            added = holders()
+            for key, client in added.items():
+                self._network.send(key, client.site.name, "c2s", size)
+            late = carry(added, timeout_s, lambda: not self._summands_due.isdisjoint(holders()))
+            added = {key: c for key, c in holders().items() if key in added.keys() - late}
+        total = np.zeros_like(like)
+        for client in added.values():
+            total += client.summand[1] if client.summand else 0
+        return Sum(total, frozenset(added), relayed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         wanted = set(message_ids)
@@ -134,7 +198,7 @@ class VirtualGrid(TimedGrid):
         while self._step(until_s):
             pass
 
-    def _push(self, message: Message) -> str:
+    def _push(self, message: Message, shared: ArrayRecord | None = None) -> str:
         message_id = flower_internals.stamp(message, next(self._ids))
         client = self._clients.get(message.metadata.dst_node_id)
         if client is None or not (client.running and client.reachable):
@@ -146,6 +210,8 @@ class VirtualGrid(TimedGrid):
         task = self._tasks[message_id] = _Task(
             client, flower_internals.with_content(message, content)
         )
+        if shared:
+            task.shared, task.missing = shared, {message_id + _SHARED}
         client.queue.append(task)
         if len(client.queue) == 1:
             self._download(task)
@@ -157,12 +223,16 @@ class VirtualGrid(TimedGrid):
         arrived = self._network.advance(
             min(stop_s, self._computing[0][0]) if self._computing else stop_s
         )
-        for key in arrived:
-            task = self._tasks[str(key)]
-            if len(task.began_s) == 1:
-                self._compute(task)
-            else:
+        self.fallbacks = self._relay_faults + self._network.fallbacks
+        for key in map(str, arrived):
+            if key in self._summands_due:
+                self._summands_due.remove(key)
+            elif len((task := self._tasks[key.removesuffix(_SHARED)]).began_s) > 1:
                 self._finish(task)
+            else:
+                task.missing.remove(key)
+                if task.began_s and not task.missing:
+                    self._compute(task)
         while self._computing and self._computing[0][0] <= self.now():
             self._upload(self._tasks[heapq.heappop(self._computing)[1]])
         self._follow_events()
@@ -180,11 +250,12 @@ class VirtualGrid(TimedGrid):
                 self._lose(client.queue.popleft())
             if not client.running:
                 node, config = client.context.node_id, client.context.node_config
-                client.context = Context(0, node, config, RecordDict(), {})
+                client.context, client.summand = Context(0, node, config, RecordDict(), {}), None
 
     def _lose(self, task: _Task) -> None:
         del self._tasks[_id(task)]
-        self._network.cancel(_id(task))
+        for key in sorted({_id(task), *task.missing}):
+            self._network.cancel(key)
         self._computing = sorted(entry for entry in self._computing if entry[1] != _id(task))
         if not task.abandoned:
             lost = flower_internals.lost_reply(task.message, "the client went offline")
@@ -193,16 +264,24 @@ class VirtualGrid(TimedGrid):
     def _download(self, task: _Task) -> None:
         task.began_s.append(self.now())
         message = task.message
-        self._network.send(_id(task), task.client.site.name, "s2c", self._wire_bytes(message))
+        size = _array_bytes(message) - (array_bytes(task.shared) if task.shared else 0)
+        if size or not task.shared:
+            task.missing.add(_id(task))
+            self._network.send(_id(task), task.client.site.name, "s2c", self._on_wire(size))
         # The app gets a message of its own, as the codec replaces the content of what it decodes.
         own = flower_internals.with_content(message, message.content.copy())
         task.result = self._workers.submit(own, task.client.context)
+        if not task.missing:
+            self._compute(task)
 
     def _compute(self, task: _Task) -> None:
         task.began_s.append(self.now())
         workload = self._workload
-        reply = task.result()[0] if workload.timed_by_reply else None
-        seconds = workload.compute_s(task.client.partition, task_config(task.message), reply)
+        if asks_for_held_update(task.message):
+            seconds = self._codec_s(workload.model_bytes)
+        else:
+            reply = task.result()[0] if workload.timed_by_reply else None
+            seconds = workload.compute_s(task.client.partition, task_config(task.message), reply)
         if is_coded(task.message):
             seconds += 2 * self._codec_s(workload.model_bytes)
         heapq.heappush(self._computing, (self.now() + seconds, _id(task)))
@@ -210,7 +289,14 @@ class VirtualGrid(TimedGrid):
     def _upload(self, task: _Task) -> None:
         task.began_s.append(self.now())
         reply, task.client.context = task.result()
-        self._network.send(_id(task), task.client.site.name, "c2s", self._wire_bytes(reply))
+        if reply.has_content() and SUMMAND in reply.content:
+            task.client.summand = (
+                _id(task),
+                from_array(reply.content.array_records[SUMMAND][SUMMAND]),
+            )
+            del reply.content[SUMMAND]
+        size = self._on_wire(_array_bytes(reply))
+        self._network.send(_id(task), task.client.site.name, "c2s", size)
 
     def _finish(self, task: _Task) -> None:
         del self._tasks[_id(task)]
@@ -225,12 +311,24 @@ class VirtualGrid(TimedGrid):
         if task.client.queue:
             self._download(task.client.queue[0])
 
-    def _wire_bytes(self, message: Message) -> int:
-        records = message.content.array_records.values() if message.has_content() else []
-        return max(1, round(array_bytes(*records) * self.wire_scale))
+    def _on_wire(self, size_bytes: int) -> int:
+        return max(1, round(size_bytes * self.wire_scale))
 
     def _codec_s(self, model_bytes: int) -> float:
         return model_bytes * self.wire_scale / (self._workload.config.codec_mb_per_s * 1e6)
+
+
+def _array_bytes(message: Message) -> int:
+    return array_bytes(*message.content.array_records.values()) if message.has_content() else 0
+
+
+def _trees(route: Route, members: Collection[str]) -> list[Tree]:
+    return [Tree(share=t.share, parents=prune(t.parents, members, members)) for t in route.trees]
+
+
+def _patience_s(route: Route) -> float:
+    """When a transfer on trees goes direct."""
+    return GRACE_S + (1 + SLOWDOWN) * route.expected_s
 
 
 def _id(task: _Task) -> str:

@@ -31,7 +31,7 @@ def run(
     layout = build(config.network, config.seed)
     if not quiet:
         print(announcement(layout.links, config.network), flush=True)
-    sites = [Site(host.name, host.ip) for host in layout.clients]
+    sites = [Site(host.name, host.ip, relays=True) for host in layout.clients]
     workload = workload or Workload(
         config.data, config.model, config.client, len(sites), config.seed
     )

@@ -55,7 +55,8 @@ class RunningMean(Aggregator):
 
     def add(self, update: Update) -> None:
         self._sum.add(update.change, update.examples)
-        super().add(replace(update, base={}, change={}))
+        self._sum.add_weighted(update.total.items())
+        super().add(replace(update, base={}, change={}, held={}, total={}))
 
     def _take(self) -> momentum.ChangeSum:
         """The sum so far. The strategy is shown the metrics that came with it."""

@@ -124,7 +124,7 @@ class ReuseLatest(DropLate):
         return [client for client, latest in self._latest.items() if latest.pull is not None]
 
     def _is_slow(self, update: Update) -> bool:
-        if not self._heard:
+        if update.held or not self._heard:
             return False
         seconds, examples = zip(*self._heard.values(), strict=True)
         is_small = update.examples <= MOST_DATA_BEHIND * (update.examples + sum(examples))

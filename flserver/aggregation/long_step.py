@@ -59,9 +59,8 @@ class LongStep(RunningMean):
 
     def add(self, update: Update) -> None:
         super().add(update)
-        for name, change in arrays.weights(update.change).items():
-            square = update.examples * arrays.square(change)
-            self._squares[name] = self._squares.get(name, 0) + square
+        for name in arrays.weights(update.base):
+            self._squares[name] = self._squares.get(name, 0) + update.examples * update.square(name)
 
     def _signs(self) -> Signs:
         return read_signs(

@@ -1,6 +1,7 @@
 """For the methods that merge changes: a running sum, and momentum."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,20 @@ class ChangeSum:
         self._sum: Arrays = {}
 
     def add(self, change: Arrays, share: float) -> None:
-        for name, array in change.items():
-            term = np.asarray(np.multiply(array, share, dtype=np.result_type(array, np.float32)))
-            if self.count:
-                self._sum[name] += term
-            else:
-                self._sum[name] = term
+        self.add_weighted(
+            (name, np.multiply(array, share, dtype=np.result_type(array, np.float32)))
+            for name, array in change.items()
+        )
         self.count += 1
         self.share += share
+
+    def add_weighted(self, terms: Iterable[tuple[str, np.ndarray]]) -> None:
+        """Take over arrays that are already multiplied by shares, which `add` counts."""
+        for name, term in terms:
+            if name in self._sum:
+                self._sum[name] += term
+            else:
+                self._sum[name] = np.asarray(term)
 
     def absorb(self, other: "ChangeSum") -> None:
         self._sum |= {name: self._sum.get(name, 0.0) + term for name, term in other._sum.items()}

@@ -8,8 +8,9 @@ from flwr.app import ArrayRecord, RecordDict
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.codecs import NONE, Compression, changes
-from flcommon.codecs.header import CHANGE, HEADER, Header
+from flcommon.codecs import CODECS, NONE, Compression, changes, outline, sums
+from flcommon.codecs.header import CHANGE, HEADER, SUM, Header
+from flcommon.codecs.outline import Part
 from flcommon.records import from_record, to_bfloat16, to_record
 
 
@@ -27,6 +28,7 @@ class Channel:
         self._charge, self._bfloat16 = charge, list(bfloat16)
         self._coded = False
         self._whole: ArrayRecord | None = None
+        self._plain: ArrayRecord | None = None  # `_whole` in the app's types
         self._shared: Arrays = {}
         self._is_current = False  # whether `shared` has taken the step to `model`
         self._checksum: int | None = None
@@ -47,7 +49,7 @@ class Channel:
         if self.model and model.keys() != self.model.keys():
             self._sizes = {}
         if model.keys() != self.model.keys() or any(self.model[n] is not model[n] for n in model):
-            self.model, self._whole, self._is_current = model, None, False
+            self.model, self._whole, self._plain, self._is_current = model, None, None, False
 
     def record(self) -> ArrayRecord:
         """The published model, exactly. One record serves every client."""
@@ -64,6 +66,11 @@ class Channel:
     def upload_bytes(self, upload: Compression | None = None) -> int:
         """What an update should take, with this compression or the present one."""
         return self._size("up", upload or self.upload)
+
+    def summand_bytes(self, sites: int) -> int:
+        """What a summand should take; 0 if the present codec has none."""
+        codec = self.upload.codec
+        return sums.expected_bytes(codec, sites, self.model) if codec in CODECS else 0
 
     def download_bytes(self, client: str) -> int:
         """Of the client's next task, which follows the one that it may be working on."""
@@ -111,7 +118,7 @@ class Channel:
         if not self._coded:
             self._shared, self._steps, self._holds, self._is_current = {}, [], {}, False
             self._offered.pop(client, None)
-            content[key] = to_bfloat16(self.record(), self._bfloat16)
+            content[key] = self._plain = self._plain or to_bfloat16(self.record(), self._bfloat16)
             return
         self._bring_up_to_date()
         missed = self._missed(self._holds.get(client))
@@ -150,8 +157,9 @@ class Channel:
 
     def read(
         self, client: str, content: RecordDict, key: str, base: Arrays, names: Sequence[str]
-    ) -> Arrays:
-        """The arrays under `key` in a reply to a task with these `names` of `base`.
+    ) -> tuple[Arrays, dict[str, Part]]:
+        """The arrays under `key` in a reply to a task with these `names` of `base`, and the
+        outline of those that the client holds back for a sum.
 
         Raises ValueError if they do not fit.
         """
@@ -162,13 +170,20 @@ class Channel:
             self._holds[client] = self._offered.pop(client)
         if not content.config_records.get(HEADER):
             with np.errstate(all="ignore"):
-                return arrays.conform(sent, base)
+                return arrays.conform(sent, base), {}
         if CHANGE not in sent:
             raise ValueError("a coded reply holds no change")
+        data, base, held = sent[CHANGE], {name: base[name] for name in names}, {}
+        if SUM in content:
+            parts, data = outline.from_wire(content[SUM], np.atleast_1d(data), base)
+            held = {part.name: part for part in parts}
+        elif self.upload.codec != NONE:
+            self._sizes[f"up {self.upload.codec}"] = data.nbytes
+        return self.decode(data, {n: array for n, array in base.items() if n not in held}), held
+
+    def decode(self, data: np.ndarray, base: Arrays) -> Arrays:
         self._charge(arrays.size_bytes(base))
-        if self.upload.codec != NONE:
-            self._sizes[f"up {self.upload.codec}"] = sent[CHANGE].nbytes
-        return changes.unpack(self.upload, sent[CHANGE], {name: base[name] for name in names})
+        return changes.unpack(self.upload, data, base)
 
     def forget(self, client: str) -> None:
         """Stop assuming that `client` holds any model."""

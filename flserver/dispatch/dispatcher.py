@@ -1,25 +1,28 @@
 """Tasks in flight: at most one for each client, from its message to its update."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
-from flcommon.codecs.header import HEADER, NEEDS_WHOLE_MODEL
-from flcommon.records import array_bytes, model_key
+from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, SUM
+from flcommon.records import array_bytes, from_array, model_key
 from flserver.aggregation.stage1 import Stage1
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.orders import Order
-from flserver.grids.base import TimedGrid
+from flserver.grids.base import Route, TimedGrid
 from flserver.results.rows import TaskOutcome, TaskRow
 from flserver.update import Update
 from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
+
+INSTANT_S = 1e-9
 
 
 @dataclass
@@ -31,10 +34,14 @@ class Task:
     defaults: Mapping[str, Any]
     base: Arrays
     version: int
+    #: Whether the client is to hold its update back for a sum.
+    summed: bool = False
     message_id: str = ""
     #: The arrays of `base` that the client was sent.
     names: tuple[str, ...] = ()
     resent: bool = False
+    #: The update so far, while the arrays that were held back are fetched direct.
+    partial: Update | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class EndedTask:
     lost: bool = False
     #: Whether the reply has a form that no model could have fitted.
     misfit: bool = False
+    task: Task | None = None
 
 
 class Dispatcher:
@@ -61,8 +69,20 @@ class Dispatcher:
     def on_wire(self, size_bytes: int) -> int:
         return round(size_bytes * self.wire_scale)
 
-    def send(self, task: Task) -> None:
-        """Send a client the model `task.base`."""
+    def send(self, tasks: Sequence[Task], route: Route | None = None) -> None:
+        """Send each client the model `task.base`. With a route, what most get alike is relayed."""
+        messages = [self._message(task) for task in tasks]
+        models = [m.content[k] for t, m in zip(tasks, messages, strict=True) if (k := t.order.key)]
+        uses = Counter(map(id, models))
+        shared = max(models, key=lambda record: uses[id(record)], default=None)
+        if route and isinstance(shared, ArrayRecord) and shared and uses[id(shared)] > 1:
+            ids = self._grid.push_relayed(messages, shared, route)
+        else:
+            ids = list(self._grid.push_messages(messages))
+        for task, message_id in zip(tasks, ids, strict=True):
+            task.message_id, self.tasks[task.row.client] = message_id, task
+
+    def _message(self, task: Task) -> Message:
         client, content = task.row.client, task.order.content()
         if task.settings and not content.config_records:
             content["config"] = ConfigRecord()
@@ -72,11 +92,16 @@ class Dispatcher:
             self._channel.publish(self._stage1.shared_part(task.base))
             self._channel.load(client, content, task.order.key)
             task.names = tuple(self._channel.model)
+        if task.summed and HEADER in content:
+            content[SUM] = ConfigRecord()
         task.row = replace(task.row, s2c_bytes=self._payload(content))
-        (task.message_id,) = self._grid.push_messages(
-            [task.order.as_message(content, task.row.round)]
-        )
-        self.tasks[client] = task
+        return task.order.as_message(content, task.row.round)
+
+    def fetch_held(self, task: Task, update: Update) -> None:
+        """Ask for the arrays that a client held back, direct. The task is then in flight again."""
+        request = task.order.as_message(RecordDict({SUM: ConfigRecord()}), task.row.round)
+        (task.message_id,) = self._grid.push_messages([request])
+        task.partial, self.tasks[update.client] = update, task
 
     def _payload(self, content: RecordDict) -> int:
         return self.on_wire(array_bytes(*content.array_records.values()))
@@ -97,7 +122,10 @@ class Dispatcher:
             client = task.row.client
             del self.tasks[client]
             if replies[-1].has_content():
-                yield self._read(task, replies.pop(), number)
+                if task.partial:
+                    yield self._complete(task, task.partial, replies.pop().content, number)
+                else:
+                    yield self._read(task, replies.pop(), number)
                 continue
             error = replies.pop().error
             reason = error.reason or "no reason"
@@ -105,20 +133,23 @@ class Dispatcher:
                 log.info("%s does not hold the last model, and gets the whole one", client)
                 self._channel.forget(client)
                 task.resent, task.base, task.version = True, model, version
-                self.send(task)
+                self.send([task])
             elif flower_internals.is_legacy_failure(reason):
                 raise InputError(
                     f"{client} runs a legacy NumPyClient or client_fn. Register its training "
                     "with @app.train(), as Flower's guide to the Message API shows"
                 )
             else:
-                lost = flower_internals.is_lost(error)
+                lost = flower_internals.is_lost(error) or task.partial is not None
                 yield replace(self._without_update(task.row, "failed", reason), lost=lost)
 
     def abandon(self, client: str) -> EndedTask:
         task = self.tasks.pop(client)
         self._grid.abandon(task.message_id)
-        return replace(self._without_update(task.row, "failed", "it never answered"), lost=True)
+        return self.unanswered(task.row)
+
+    def unanswered(self, row: TaskRow) -> EndedTask:
+        return replace(self._without_update(row, "failed", "it never answered"), lost=True)
 
     def _without_update(self, row: TaskRow, outcome: TaskOutcome, fault: str) -> EndedTask:
         self._channel.forget(row.client)
@@ -139,7 +170,7 @@ class Dispatcher:
 
     def _read(self, task: Task, reply: Message, number: int) -> EndedTask:
         content, timing = reply.content, self._grid.timing(task.message_id)
-        row = replace(
+        row = task.row = replace(
             task.row,
             **vars(timing),
             staleness=number - task.row.round,
@@ -149,13 +180,17 @@ class Dispatcher:
         try:
             metrics, examples = self._weighted_metrics(content)
             key = model_key(content, task.order.key)
-            trained = self._channel.read(row.client, content, key, task.base, task.names)
+            if SUM in content and not task.summed:
+                raise ValueError("it holds arrays back, and was not asked to")
+            trained, held = self._channel.read(row.client, content, key, task.base, task.names)
         except ValueError as error:
             return replace(self._without_update(row, "refused", str(error)), misfit=True)
-        rest = RecordDict({name: r for name, r in content.items() if name not in (key, HEADER)})
-        reply, sent = flower_internals.with_content(reply, rest), tuple(trained)
+        rest = RecordDict(
+            {name: r for name, r in content.items() if name not in (key, HEADER, SUM)}
+        )
+        reply, sent = flower_internals.with_content(reply, rest), (*trained, *held)
         del content  # Each trained array is freed as its change is made.
-        change = {n: arrays.difference(n, old, trained.pop(n, old)) for n, old in task.base.items()}
+        change = _change({n: old for n, old in task.base.items() if n not in held}, trained)
         update = Update(
             row.client,
             task.base,
@@ -170,5 +205,33 @@ class Dispatcher:
             key=key,
             sent=sent,
             asked_steps=task.settings.get("local-steps"),
+            held=held,
+        )
+        return EndedTask(row, update, task=task if held else None)
+
+    def _complete(self, task: Task, update: Update, content: RecordDict, number: int) -> EndedTask:
+        """Add the arrays that were held back to an update."""
+        row = replace(
+            task.row,
+            c2s_s=self._grid.timing(task.message_id).c2s_s,
+            c2s_bytes=task.row.c2s_bytes + self._payload(content),
+            staleness=number - task.row.round,
+        )
+        base = {name: task.base[name] for name in update.held}
+        try:
+            trained = self._channel.decode(from_array(content.array_records[CHANGE][CHANGE]), base)
+        except (KeyError, ValueError) as error:
+            return replace(self._without_update(row, "refused", str(error)), misfit=True)
+        change = update.change | _change(base, trained)
+        update = replace(
+            update,
+            change={name: change[name] for name in task.base},
+            held={},
+            staleness=number - row.round,
+            took_s=self._now() - row.start_s,
         )
         return EndedTask(row, update)
+
+
+def _change(base: Arrays, trained: Arrays) -> Arrays:
+    return {n: arrays.difference(n, old, trained.pop(n, old)) for n, old in base.items()}

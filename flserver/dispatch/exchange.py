@@ -9,20 +9,22 @@ from typing import Any
 from flcommon import arrays
 from flserver.config import DEADLINE_FACTOR, LEAST_DEADLINE_S, TrainingConfig
 from flserver.dispatch.clients import Clients, State
-from flserver.dispatch.dispatcher import Dispatcher, EndedTask, Task
+from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher, EndedTask, Task
 from flserver.dispatch.gate import Gate
 from flserver.dispatch.orders import Order
+from flserver.dispatch.summing import Summation
 from flserver.grids.base import TimedGrid
 from flserver.methods.base import Method
+from flserver.planning.relaying import Relayed
 from flserver.planning.round_planner import Plan
 from flserver.results.rows import TRAINING, MetricRow, TaskRow, metric_rows, site_source
+from flserver.update import Update
 
 log = logging.getLogger(__name__)
 
 #: A task that is this many deadlines old is given up.
 ABANDON_AFTER = 10
 _POLL_S = 0.25  # how soon a real run notices that its target is reached
-INSTANT_S = 1e-9
 
 
 @dataclass
@@ -70,6 +72,9 @@ class Exchange:
         self._deadline_s, self._on_update = config.deadline_s, on_update
         self._number_tasks = number_tasks
         self._longest_s = 0.0  # of the tasks expected or seen under this plan
+        #: The clients whose updates are to be summed, and those updates once the gate passed them.
+        self._summed: set[str] = set()
+        self._held: list[tuple[Task, Update]] = []
 
     @property
     def deadline_s(self) -> float:
@@ -83,9 +88,15 @@ class Exchange:
         round_.left_behind = plan.left_behind
         round_.served &= set(self._dispatcher.tasks)  # A task of an earlier try is this round's.
         self.clients.schedule({client: began_s + s for client, s in plan.delays_s.items()})
-        self._give_tasks(orders, plan)
+        fallbacks = self._grid.fallbacks
+        self._give_tasks(orders, plan, first=True)
         while not stopped():
             self.collect()
+            if self._summed and self._summed.isdisjoint(self._dispatcher.tasks):
+                if method.finished(round_):
+                    self.judge()
+                if not self._gate.waiting:
+                    self._add_up(plan.relayed)
             deadline_s = began_s + self.deadline_s
             if method.finished(round_) and (round_.received or self._gate.waiting):
                 break
@@ -98,6 +109,9 @@ class Exchange:
             wake_s = min(deadline_s, method.next_decision_s(), self.clients.next_start_s())
             self.wait(wake_s - self._now())
         self.judge()
+        if self._summed and not stopped():
+            self._add_up(plan.relayed)
+        plan.relayed.went_direct |= self._grid.fallbacks != fallbacks
         self._mark_overdue()
 
     def wait(self, longest_s: float) -> None:
@@ -109,13 +123,17 @@ class Exchange:
         tasks = self._dispatcher.tasks
         round_.in_flight = {c: round_.number - task.row.round for c, task in tasks.items()}
 
-    def _give_tasks(self, orders: Mapping[str, Order], plan: Plan) -> None:
-        """Start the idle clients whose time has come, asynchronous ones first."""
+    def _give_tasks(self, orders: Mapping[str, Order], plan: Plan, first: bool = False) -> None:
+        """Start the idle clients whose time has come, asynchronous ones first.
+
+        Only the `first` tasks of an exchange start together, and so can use its trees.
+        """
         method, round_, clients = self._method, self._method.round, self.clients
         self._update_round()
         clients.release_due(round_.now_s + INSTANT_S)
         idle = [client for client in orders if clients[client] is State.IDLE]
         idle.sort(key=lambda client: client in plan.sync)
+        route, tasks = plan.relayed.download if first else None, []
         for client, settings in method.assign(idle, round_).items():
             forecast = plan.forecasts[client]
             clients.counts[client] = clients.counts.get(client, 0) + 1
@@ -129,11 +147,18 @@ class Exchange:
                 start_s=self._now(),
             )
             defaults = {"task": clients.counts[client]} if self._number_tasks else {}
-            self._dispatcher.send(
+            tasks.append(
                 Task(row, orders[client], settings, defaults, method.model, method.version)
             )
+            if client in plan.relayed.summed and client in plan.sync and first:
+                tasks[-1].summed = True
+                self._summed.add(client)
+            if not route:
+                self._dispatcher.send([tasks.pop()])
             clients[client] = State.TRAINING
             round_.served.add(client)
+        if tasks:
+            self._dispatcher.send(tasks, route)
 
     def _mark_overdue(self) -> None:
         for client, task in list(self._dispatcher.tasks.items()):
@@ -158,6 +183,9 @@ class Exchange:
         if ended.update is None:
             self._fail(ended)
             return
+        if ended.task and ended.row.client not in self._summed:  # It missed its sum.
+            self._dispatcher.fetch_held(ended.task, ended.update)
+            return
         self._longest_s = max(self._longest_s, ended.update.took_s)
         if not ended.update.staleness:
             self._method.round.waiting.discard(ended.row.client)
@@ -168,23 +196,58 @@ class Exchange:
 
     def judge(self) -> None:
         """Pass the updates that have arrived through the gate, and on to the method."""
-        method, round_, tally = self._method, self._method.round, self.tally
         for ended, fault in self._gate.judge_waiting():
-            if fault or not (update := ended.update):
+            if fault or not ended.update:
                 self._fail(self._dispatcher.refuse(ended, fault or ""))
-                continue
-            self.clients[update.client] = State.IDLE
-            self._on_update(ended.row, update.took_s, method.passes(update.client))
-            self._grid.charge_merge(arrays.size_bytes(update.base))
-            round_.now_s = self._now()
-            barred = update.late and method.must_wait_for_all
-            merged = not barred and method.receive(update, round_)
-            round_.received += 1
-            tally.merged_late += merged and update.late
-            tally.ended.append(replace(ended.row, outcome="merged" if merged else "dropped"))
-            tally.names.update(update.sent)
-            source = site_source(update.client)
-            tally.metrics[source] = metric_rows(ended.row.round, source, update.metrics, TRAINING)
+            elif ended.task:
+                self._held.append((ended.task, ended.update))
+            else:
+                self._receive(ended.row, ended.update)
+
+    def _add_up(self, relayed: Relayed) -> None:
+        """Get the held updates' sum. Those that are not in it are fetched direct."""
+        held, self._held, self._summed, began_s = self._held, [], set(), self._now()
+        if not (held and relayed.upload):
+            return
+        summation = Summation(self._grid, {u: self._method.weight(u) for _, u in held})
+        total: arrays.Arrays = {}
+        try:
+            summation.fetch({u.client: task for task, u in held}, relayed.upload, self.deadline_s)
+            spent_s, total = self._now() - began_s, summation.weighted_changes()
+        except ValueError as error:
+            log.warning("a relayed sum is wrong, so the updates come direct: %s", error)
+            summation.added, relayed.went_direct, relayed.rest = [], True, True
+        for task, update in held:
+            row = task.row
+            if update.client in summation.added:
+                relayed.note_upload(row, spent_s)
+                size = row.c2s_bytes + self._dispatcher.on_wire(summation.summand_bytes)
+                row = replace(row, c2s_s=(row.c2s_s or 0) + spent_s, c2s_bytes=size)
+                took_s = update.took_s + self._now() - began_s
+                self._receive(row, replace(update, took_s=took_s, total=total))
+                total = {}
+            elif update.client in summation.silent:
+                self._fail(self._dispatcher.unanswered(row))
+            else:
+                self._dispatcher.fetch_held(task, update)
+                self.clients[update.client] = State.TRAINING
+                self._method.round.waiting.add(update.client)
+        self._update_round()
+
+    def _receive(self, row: TaskRow, update: Update) -> None:
+        method, round_, tally = self._method, self._method.round, self.tally
+        self.clients[update.client] = State.IDLE
+        self._on_update(row, update.took_s, method.passes(update.client))
+        self._grid.charge_merge(sum(update.base[name].nbytes for name in update.change))
+        round_.now_s = self._now()
+        barred = update.late and method.must_wait_for_all
+        merged = not barred and method.receive(update, round_)
+        round_.received += 1
+        tally.merged_late += merged and update.late
+        tally.ended.append(replace(row, outcome="merged" if merged else "dropped"))
+        tally.names.update(update.sent)
+        source = site_source(update.client)
+        tally.metrics[source] = metric_rows(row.round, source, update.metrics, TRAINING)
 
     def _fail(self, ended: EndedTask) -> None:
         """Close a task that gave no usable update."""

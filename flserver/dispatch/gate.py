@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
@@ -43,14 +43,25 @@ def _count_changes(update: Update) -> arrays.Arrays:
     }
 
 
+def _norms(update: Update, names: Iterable[str]) -> dict[str, float]:
+    """Of an array that its site holds back for a sum, the gate takes the site's word."""
+    return {
+        n: math.sqrt(update.square(n)) if n in update.held else arrays.norm([update.change[n]])
+        for n in names
+    }
+
+
 def _size(update: Update) -> _Size:
-    parts = arrays.weights(update.change), _statistics(update.change), _count_changes(update)
-    weights, statistics, counts = (arrays.norm(part.values()) for part in parts)
+    weights, statistics = (
+        math.hypot(*_norms(update, part(update.base)).values())
+        for part in (arrays.weights, _statistics)
+    )
+    counts = arrays.norm(_count_changes(update).values())
     return _Size(weights, statistics, update.examples, counts, frozenset(update.sent))
 
 
-def _largest(part: arrays.Arrays) -> str:
-    return repr(max(part, key=lambda name: arrays.norm([part[name]])))
+def _largest(norms: dict[str, float]) -> str:
+    return repr(max(norms, key=norms.__getitem__))
 
 
 def _malformed(update: Update) -> str | None:
@@ -109,9 +120,10 @@ class Gate:
         ratio = self._config.max_norm_ratio * max(1, size.examples / usual)
         usual = median_low(peer.counts for peer in peers)
         if size.counts > self._config.max_examples_ratio * max(usual, 1):
+            norms = {name: arrays.norm([each]) for name, each in _count_changes(update).items()}
             return (
                 f"its integer arrays changed by {size.counts:.3g}, and usually do by {usual:.3g}; "
-                f"most of all {_largest(_count_changes(update))}"
+                f"most of all {_largest(norms)}"
             )
         for what, part, norm, usual in (
             ("change", arrays.weights, size.weights, median_low(p.weights for p in peers)),
@@ -124,6 +136,6 @@ class Gate:
                 if norm > min(max(limit, own), _MOST_GROWTH * max(own, 1e3)):
                     return (
                         f"the norm of its {what} is {norm:.3g}, and the usual one is {usual:.3g}; "
-                        f"the largest array is {_largest(part(update.change))}"
+                        f"the largest array is {_largest(_norms(update, part(update.base)))}"
                     )
         return None

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -67,6 +67,8 @@ class Method(ABC):
     uses_estimates: bool = True
     #: Whether the controller may delay downloads, so that they do not all start together.
     staggers: bool = False
+    #: Whether sites may forward downloads to each other, and add up the updates of `summable`.
+    relays: bool = False
     #: Whether late updates go through the strategy. That is sound while it acts as a plain mean.
     shows_strategy_all: bool = False
 
@@ -101,6 +103,14 @@ class Method(ABC):
     def passes(self, client: str) -> float:
         """The length of a client's next or present task, as a multiple of a whole one."""
         return 1.0
+
+    def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
+        """The clients of whose next updates `receive` needs no more than the weighted sum."""
+        return ()
+
+    def weight(self, update: Update) -> float:
+        """An update's weight in that sum."""
+        return update.examples
 
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         """Choose the idle clients that start a task now.

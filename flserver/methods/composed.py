@@ -44,9 +44,11 @@ class Composed(Method):
     def another_exchange(self) -> bool:
         return bool(self.short_tasks and self.short_tasks.another_exchange())
 
+    def weight(self, update: Update) -> float:
+        return self.short_tasks.weight(update) if self.short_tasks else update.examples
+
     def receive(self, update: Update, round_: Round) -> bool:
-        if self.short_tasks:
-            update = replace(update, examples=self.short_tasks.weight(update))
+        update = replace(update, examples=self.weight(update))
         if taken := self.late.receive(update, self.aggregator):
             self.splitter.received(update)
         return taken

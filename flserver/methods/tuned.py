@@ -1,16 +1,24 @@
 """Our method: staggered coded transfers, a split only where it pays, and a long server step."""
 
+from collections.abc import Collection, Mapping
+from statistics import median_low
 from typing import Any
 
 from pydantic import Field
 
 from flcommon.codecs import AUTO
+from flserver.aggregation.aggregators import RunningMean
 from flserver.aggregation.late_updates import ReuseLatest
 from flserver.aggregation.long_step import LongStep
 from flserver.methods.composed import Composed
 from flserver.planning.short_tasks import ShortTasks
 from flserver.planning.splitters import SplitWhereItPays
+from flserver.update import Forecast
 from hybridflow_utils.settings import Settings
+
+#: A client that computes this many times as long as the median uploads direct, since only a
+#: client whose own update the server has can be left behind.
+STRAGGLER = 1.5
 
 
 class TunedOptions(Settings):
@@ -21,6 +29,7 @@ class TunedOptions(Settings):
     split: bool = Field(True, description="Leave a tail of slow clients behind.")
     short_tasks: bool = Field(True, description="Exchange several times in a pass, where it pays.")
     stagger: bool = Field(True, description="Let the controller order the downloads.")
+    relay: bool = Field(True, description="Let sites forward and add up for each other.")
 
 
 class Tuned(Composed):
@@ -32,7 +41,7 @@ class Tuned(Composed):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.staggers = self.options.stagger
+        self.staggers, self.relays = self.options.stagger, self.options.relay
         late = self.late = ReuseLatest()
         if self.options.split:
             # An update cannot stand in for a task with other settings, such as a lower rate.
@@ -42,3 +51,12 @@ class Tuned(Composed):
         if not self.stage1.chosen_by_user:
             self.aggregator = LongStep(self.stage1, self.options)
             self.short_tasks = ShortTasks() if self.options.short_tasks else None
+
+    def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
+        if self.stage1.is_private or not isinstance(self.aggregator, RunningMean):
+            return ()
+        if not self.options.split or (self.short_tasks and self.short_tasks.count > 1):
+            return forecasts.keys()
+        compute_s = {client: forecast.compute_s or 0 for client, forecast in forecasts.items()}
+        most_s = STRAGGLER * median_low(compute_s.values())
+        return [client for client, seconds in compute_s.items() if seconds <= most_s]

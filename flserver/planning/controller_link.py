@@ -3,10 +3,12 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from flserver.planning.relaying import Relayed
 from flserver.results import prometheus
 from flserver.results.rows import TaskRow
 from hybridflow_utils.errors import InputError
@@ -64,8 +66,18 @@ class ControllerLink:
                 log.warning("round %d: the controller has a path to no client", number)
         return reply
 
-    def report(self, tasks: Sequence[TaskRow]) -> None:
-        """The Measurement Report: each task under the round that gave it its paths."""
+    def report(self, tasks: Sequence[TaskRow], relayed: Relayed | None = None) -> None:
+        """The Measurement Report: each task under the round that gave it its paths.
+
+        Times of a direction that was `relayed` say nothing of the direct paths.
+        """
+        if relayed and relayed.members and tasks:
+            number = max(task.round for task in tasks)
+            self._report(round=number, measurements={}, relayed_s=relayed.measured_s(tasks))
+            down, up = not relayed.download, not relayed.upload
+            tasks = [
+                replace(t, s2c_s=down * (t.s2c_s or 0), c2s_s=up * (t.c2s_s or 0)) for t in tasks
+            ]
         times: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
         sizes: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
         for task in tasks:
@@ -84,7 +96,9 @@ class ControllerLink:
         """The links and the chosen paths, for the run's records."""
         if plan is None or (snapshot := self._ask(lambda c: c.snapshot())) is None:
             return None
-        return plan.model_dump(include={"round", "paths"}) | snapshot.model_dump(exclude={"ok"})
+        return plan.model_dump(include={"round", "paths", "relay"}) | snapshot.model_dump(
+            exclude={"ok"}
+        )
 
     def state(self) -> dict[str, Any]:
         return {"faults": self.faults, "rounds_unrouted": self.rounds_unrouted}

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address
 from statistics import median_low
 
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.dispatcher import Dispatcher, Task
+from flserver.grids.base import Site
 from flserver.methods.base import Method
 from flserver.planning.compression import CodecChoice
 from flserver.planning.controller_link import ControllerLink
 from flserver.planning.past_times import PastTimes
+from flserver.planning.relaying import Relayed, Relaying
 from flserver.update import Forecast
 from sdn_protocol.messages import EstimateReply
 
@@ -27,6 +29,7 @@ class Plan:
     #: Seconds after the round's start before each client may be given its task.
     delays_s: dict[str, float]
     reply: EstimateReply | None
+    relayed: Relayed = field(default_factory=Relayed)
 
 
 def _is_ipv4(address: str) -> bool:
@@ -55,28 +58,28 @@ class RoundPlanner:
         codec: CodecChoice,
         dispatcher: Dispatcher,
     ) -> None:
-        self.past_times = PastTimes()
+        self.past_times, self.relaying = PastTimes(), Relaying()
         #: The server's own time between the last two rounds.
         self.server_s = 0.0
         self._method, self._controller, self._codec = method, controller, codec
         self._channel, self._dispatcher = channel, dispatcher
         self._left_behind: set[str] = set()
 
-    def plan(self, addresses: Mapping[str, str], overdue: Collection[str], now_s: float) -> Plan:
-        """Plan the method's round for the clients at `addresses`, and choose its codec."""
+    def plan(self, sites: Mapping[str, Site], overdue: Collection[str], now_s: float) -> Plan:
+        """Plan the method's round for the clients at `sites`, and choose its codec."""
         round_ = self._method.round
-        self.past_times.keep(addresses)
+        self.past_times.keep(sites)
         self._codec.apply(round_.number == round_.last)
-        forecasts, reply, costs = self._forecast(addresses, now_s)
+        forecasts, reply, costs = self._forecast(sites, now_s)
         waited_for = [cost for client, cost in costs.items() if client not in self._left_behind]
         changed = self._codec.revise(waited_for, self._dispatcher.wire_scale)
         self._codec.apply(round_.number == round_.last)
         if changed:
-            forecasts, reply, _ = self._forecast(addresses, now_s)
+            forecasts, reply, _ = self._forecast(sites, now_s)
         if self._method.pace(forecasts):
-            forecasts, reply, _ = self._forecast(addresses, now_s)
+            forecasts, reply, _ = self._forecast(sites, now_s)
 
-        excused = {client: "its last task is overdue" for client in overdue if client in addresses}
+        excused = {client: "its last task is overdue" for client in overdue if client in sites}
         if reply and reply.estimates.keys() - excused and not round_.is_closing:
             excused |= dict.fromkeys(reply.unreachable, "the controller has no path to it")
         candidates = {c: forecast for c, forecast in forecasts.items() if c not in excused}
@@ -86,28 +89,42 @@ class RoundPlanner:
             sync = frozenset(forecasts).difference(overdue)
         else:
             sync = frozenset(self._method.split(candidates).sync if candidates else ())
-        self._left_behind = set(addresses) - sync if sync else set()
+        self._left_behind = set(sites) - sync if sync else set()
         self._explain(round_.number, forecasts, sync, excused)
-        return Plan(forecasts, sync, frozenset(candidates) - sync, self._delays_s(reply), reply)
+        trees = reply.relay if reply else None
+        relayed = self.relaying.use(trees, self._method.summable(forecasts))
+        left_behind = frozenset(candidates) - sync
+        return Plan(forecasts, sync, left_behind, self._delays_s(reply), reply, relayed)
+
+    def learn(self, plan: Plan) -> None:
+        self.relaying.learn(plan.relayed, self._dispatcher.on_wire(self._channel.upload_bytes()))
 
     def _delays_s(self, reply: EstimateReply | None) -> dict[str, float]:
         starts_s = reply.start_s if reply else {}
-        return {client: s for client, s in starts_s.items() if client not in self._dispatcher.tasks}
+        undelayed = {
+            *self._dispatcher.tasks,
+            *(reply.relay.estimates if reply and reply.relay else ()),
+        }
+        return {client: s for client, s in starts_s.items() if client not in undelayed}
 
     def _forecast(
-        self, addresses: Mapping[str, str], now_s: float
+        self, sites: Mapping[str, Site], now_s: float
     ) -> tuple[dict[str, Forecast], EstimateReply | None, dict[str, tuple[float, float]]]:
         """Each client's forecast, the controller's reply, and the costs that a codec goes by."""
         on_wire, method = self._dispatcher.on_wire, self._method
-        busy = {c: task for c, task in self._dispatcher.tasks.items() if c in addresses}
-        downloads = {c: on_wire(self._channel.download_bytes(c)) for c in addresses}
+        busy = {c: task for c, task in self._dispatcher.tasks.items() if c in sites}
+        downloads = {c: on_wire(self._channel.download_bytes(c)) for c in sites}
         upload_bytes = max(1, on_wire(self._channel.upload_bytes()))
-        idle = addresses.keys() - busy or addresses
+        idle = sites.keys() - busy or sites
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
         forecasts = self.past_times.forecasts(downloads, upload_bytes, method.passes)
 
-        routed = {c: address for c, address in addresses.items() if _is_ipv4(address)}
+        routed = {c: site.address for c, site in sites.items() if _is_ipv4(site.address)}
+        together = {c: downloads[c] for c in routed if c not in busy and c not in self._left_behind}
+        relays = [c for c, site in sites.items() if site.relays and method.relays]
+        summed = len(together.keys() & method.summable(forecasts)) if relays else 0
+        summand_bytes = on_wire(self._channel.summand_bytes(summed)) if summed > 1 else 0
         reply = self._controller.estimate(
             method.round.number,
             clients=routed,
@@ -117,6 +134,7 @@ class RoundPlanner:
             compute_s={c: s for c in routed if (s := forecasts[c].compute_s) is not None},
             relaxed=sorted(self._left_behind & routed.keys()),
             stagger=method.staggers,
+            relay=self.relaying.request(together, relays, summand_bytes),
         )
         estimates = reply.estimates if reply and method.uses_estimates else {}
         delays_s, costs = self._delays_s(reply), {}
@@ -135,6 +153,11 @@ class RoundPlanner:
                 down_s = (forecast.s2c_s or 0) / max(1, downloads[client])
                 byte_s = (down_s + forecast.c2s_s / upload_bytes) * self._dispatcher.wire_scale
                 costs[client] = (forecast.compute_s or 0) + forecast.overhead_s, byte_s
+        # The codec goes by the direct times, or the speed of sums would turn it off, and them too.
+        for client, (s2c_s, c2s_s) in (
+            reply.relay.estimates.items() if reply and reply.relay else ()
+        ):
+            forecasts[client] = replace(forecasts[client], s2c_s=s2c_s, c2s_s=c2s_s)
         return forecasts, reply, costs
 
     def _explain(

@@ -23,7 +23,7 @@ class PrivateLines:
     """A network in which each transfer has its own line: 1 MB/s down and half that up."""
 
     def __init__(self):
-        self.now = 0.0
+        self.now, self.fallbacks = 0.0, 0
         self.ends = {}
 
     def send(self, key, client, direction, nbytes):

@@ -1,0 +1,125 @@
+"""The server's end of a summed upload: common scales and mask keys out, one checked sum back."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+
+from flcommon import arrays
+from flcommon.arrays import Arrays
+from flcommon.codecs import outline, sums
+from flcommon.codecs.header import SCALES, SUM
+from flcommon.codecs.outline import EXACT
+from flcommon.records import to_record
+from flserver.dispatch.dispatcher import INSTANT_S, Task
+from flserver.grids.base import Route, TimedGrid
+from flserver.update import Update
+
+#: Rounding to the nearest step at most doubles a value. The rest is for floating-point error.
+_MOST_GROWTH = 2.01
+
+
+class Summation:
+    """One sum of the arrays that these updates' sites hold back, each with its weight."""
+
+    def __init__(self, grid: TimedGrid, weights: Mapping[Update, float]) -> None:
+        self._grid, self._base = grid, next(iter(weights)).base
+        self._total_weight = sum(weights.values())
+        self._updates = {update.client: update for update in weights}
+        self._shares = {u.client: weight / self._total_weight for u, weight in weights.items()}
+        self._keys = {client: secrets.token_bytes(sums.KEY_BYTES) for client in self._updates}
+        outlines = [update.held.values() for update in weights]
+        self._layout = sums.Layout.common(outlines, list(self._shares.values()))
+        self._words = self._layout.zeros(self._base)
+        self.summand_bytes = self._words.nbytes
+        #: The clients whose summands are in the sum, and those that never answered the request.
+        self.added: list[str] = []
+        self.silent: list[str] = []
+
+    def fetch(self, tasks: Mapping[str, Task], route: Route, timeout_s: float) -> None:
+        """Ask for the summands, and unmask their sum. Raises ValueError if it is wrong."""
+        grid, until_s = self._grid, self._grid.now() + timeout_s
+        ids = grid.push_messages(self._requests(tasks))
+        asked = dict(zip(ids, self._updates, strict=True))
+        for client in self._updates:  # While the sites encode.
+            self._add_mask(self._words, client)
+        checksums = self._checksums(asked, until_s)
+        if not checksums:
+            return
+        total = grid.add_up(list(checksums), self._words, route, timeout_s)
+        added = [client for key, client in asked.items() if key in total.message_ids]
+        words = total.total - self._words
+        for client in self._updates.keys() - added:
+            self._add_mask(words, client)
+        grid.charge_merge(words.nbytes)
+        if sums.checksum(words) != sum(checksums[key] for key in total.message_ids) % 2**64:
+            raise ValueError("it does not match the sites' checksums")
+        self._words, self.added = words, added
+
+    def _requests(self, tasks: Mapping[str, Task]) -> list[Message]:
+        entries, codes = outline.to_wire(self._layout.parts)
+        entries["sizes"] = [self._base[name].size for name in entries["names"]]
+        entries["sites"], scales = self._layout.sites, to_record({SCALES: codes})
+        requests = []
+        for client, key in self._keys.items():
+            config = ConfigRecord(entries | {"key": key, "share": self._shares[client]})
+            content = RecordDict({SUM: config, SCALES: scales})
+            requests.append(tasks[client].order.as_message(content, tasks[client].row.round))
+        return requests
+
+    def _add_mask(self, words: np.ndarray, client: str) -> None:
+        sums.add_mask(words, self._keys[client])
+        self._grid.charge_merge(words.nbytes)
+
+    def _checksums(self, asked: Mapping[str, str], until_s: float) -> dict[str, int]:
+        """Wait for the replies that say that a summand is ready."""
+        grid, waiting, checksums = self._grid, dict(asked), {}
+        while True:
+            for reply in grid.pull_messages(list(waiting)):
+                key = reply.metadata.reply_to_message_id
+                if waiting.pop(key, None) and reply.has_content():
+                    grid.timing(key)
+                    said: Any = reply.content.config_records.get(SUM, {})
+                    if isinstance(said.get("checksum"), bytes):
+                        checksums[key] = int.from_bytes(said["checksum"], "little")
+            if not waiting or grid.now() >= until_s - INSTANT_S:
+                break
+            grid.wait(until_s - grid.now())
+        for key, client in waiting.items():
+            grid.abandon(key)
+            self.silent.append(client)
+        return checksums
+
+    def weighted_changes(self) -> Arrays:
+        """The sum of weight times change. Raises ValueError if it is more than the gate passed."""
+        changes: Arrays = {}
+        for part, lanes, words in self._layout.cut(self._words, self._base):
+            name, old, is_exact = part.name, self._base[part.name], part.precision == EXACT
+            owns = (
+                (self._shares[client], own)
+                for client in self.added
+                if (own := self._updates[client].held.get(name))
+                if (own.precision == EXACT) == is_exact
+            )
+            share = most = 0.0
+            for own_share, own in owns:
+                share, most = share + own_share, most + own_share * math.sqrt(own.square)
+            mean = sums.decode(words, part.scales, lanes, old)
+            is_whole_weight = is_exact and not arrays.is_buffer(name, old)
+            most += share * arrays.norm([old]) * is_whole_weight
+            if not math.sqrt(arrays.square(mean)) <= _MOST_GROWTH * most:
+                raise ValueError(f"array {name!r} is larger than the sites said")
+            if name.endswith(arrays.VARIANCES) and (mean < 0).any():
+                raise ValueError(f"array {name!r} holds a negative variance")
+            if is_whole_weight:
+                mean -= share * old.astype(np.float64)
+                # What no site changed must not move by a rounding error.
+                mean[np.abs(mean) <= lanes.sites * lanes.steps(part.scales).max()] = 0
+                mean = mean.astype(arrays.difference(name, old, old).dtype)
+            mean *= self._total_weight
+            changes[name] = changes[name] + mean if name in changes else mean
+        self._grid.charge_codec(arrays.size_bytes({name: self._base[name] for name in changes}))
+        return changes
