@@ -106,7 +106,7 @@ class Relay:
         whole = pieces.cut((piece for (piece,) in download.pieces), sizes)
         for array, parts in zip(arrays, whole, strict=True):
             array.data = b"".join(parts)
-        task.content[key] = record
+        task.content = RecordDict({**task.content, key: record})
         if any(branch.children for branch in order.branches):
             download.fill(array.data for array in arrays)
             self._download = download
@@ -144,7 +144,7 @@ class Relay:
         if self._upload:
             self._upload.closed = True
             for call, branch in zip(self._calls, self._upload.order.branches, strict=False):
-                if call.done() and call.code() is not grpc.StatusCode.OK:
+                if not (call.done() and call.code() is grpc.StatusCode.OK):
                     self.hang_up(branch.parent)
                 call.cancel()
         self._upload, self._calls = None, []

@@ -37,6 +37,8 @@ def server_options(silence_s: float) -> list[tuple[str, int]]:
         ("grpc.keepalive_timeout_ms", round(1000 * silence_s)),
         ("grpc.http2.ping_timeout_ms", round(1000 * silence_s)),
         ("grpc.http2.max_pings_without_data", 0),
+        # Or a NAT would forget a child's connection between transfers.
+        ("grpc.keepalive_permit_without_calls", 1),
     ]
 
 
