@@ -10,23 +10,36 @@ from typing import Any, cast
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 
+from flclient import held_update
+from flclient.held_update import RESIDUAL
 from flcommon import arrays, flower_internals, memory
 from flcommon.arrays import Arrays
 from flcommon.codecs import ALLOWED_KEY, NONE, Compression, changes
-from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, Header, is_coded
+from flcommon.codecs.header import (
+    CHANGE,
+    HEADER,
+    NEEDS_WHOLE_MODEL,
+    SUM,
+    Header,
+    asks_for_held_update,
+    is_coded,
+)
 from flcommon.records import copy_of, from_record, model_key, to_bfloat16, to_record
 
-_MODEL, _RESIDUAL = "hybridflow.model", "hybridflow.residual"
+_MODEL = "hybridflow.model"
 #: Models that a task needs beside the one that has arrived: the app's own, and its reply.
 _MODELS_NEEDED = 2
 
 
 def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """Decode the model in a coded message, and encode the update in its reply."""
+    if asks_for_held_update(message):
+        return held_update.answer(message, context)
     if not is_coded(message):
         if message.metadata.message_type.startswith(MessageType.TRAIN):
+            held_update.release(context)
             context.state.pop(_MODEL, None)
-            context.state.pop(_RESIDUAL, None)
+            context.state.pop(RESIDUAL, None)
         return call_next(message, context)
     header = Header(**cast(dict[str, Any], message.content.config_records[HEADER]))
     allowed = str(context.node_config.get(ALLOWED_KEY, "")).replace(",", " ").split()
@@ -34,6 +47,8 @@ def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) 
         Compression.from_peer(codec, header.careful, allowed)
         for codec in (header.download_codec, header.upload_codec)
     )
+    if header.trains:
+        held_update.release(context)
     model = from_record(message.content.array_records[header.key])
     if not header.whole:
         model = _catch_up(download, model, context, header.trains)
@@ -45,16 +60,17 @@ def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) 
     if header.trains:
         context.state[_MODEL] = record
         if not header.known or upload.codec == NONE:
-            context.state.pop(_RESIDUAL, None)
+            context.state.pop(RESIDUAL, None)
 
     given = to_bfloat16(record, header.bfloat16)
     message.content = message.content.copy()
     del message.content[HEADER]
+    summed = message.content.pop(SUM, None) is not None
     message.content[header.key] = copy_of(given)
     reply = call_next(message, context)
     if header.trains and reply.has_content():
         with suppress(ValueError):  # What is no model goes as it is; the server names the fault.
-            _encode_reply(upload, reply, header.key, from_record(given), context)
+            _encode_reply(upload, reply, header.key, from_record(given), context, summed)
     return reply
 
 
@@ -74,7 +90,7 @@ def _catch_up(download: Compression, steps: Arrays, context: Context, replace: b
 
 
 def _encode_reply(
-    upload: Compression, reply: Message, sent_key: str, base: Arrays, context: Context
+    upload: Compression, reply: Message, sent_key: str, base: Arrays, context: Context, summed: bool
 ) -> None:
     content = reply.content = reply.content.copy()
     key = model_key(content, sent_key)
@@ -82,6 +98,10 @@ def _encode_reply(
         content[HEADER] = ConfigRecord()
         return
     trained = arrays.conform(from_record(content.array_records[key]), base)
-    owed = context.state.array_records.setdefault(_RESIDUAL, ArrayRecord())
-    content[key] = to_record({CHANGE: changes.pack(upload, base, trained, owed)})
+    owed = context.state.array_records.setdefault(RESIDUAL, ArrayRecord())
+    if summed and (held := held_update.hold(upload, base, trained, context)):
+        content[SUM], data = held
+    else:
+        data = changes.pack(upload, base, trained, owed)
+    content[key] = to_record({CHANGE: data})
     content[HEADER] = ConfigRecord({"key": key})

@@ -48,13 +48,13 @@ def _pieces(array: np.ndarray) -> Iterator[slice | EllipsisType]:
     yield from (slice(first, first + rows) for first in range(0, len(array), rows))
 
 
-def _is_codable(name: str, array: np.ndarray) -> bool:
+def is_codable(name: str, array: np.ndarray) -> bool:
     return array.size >= BLOCK and not arrays.is_buffer(name, array)
 
 
 def expected_size(compression: Compression, model: Arrays) -> int:
     """The bytes of a packed model, if every weight bears the codec."""
-    codable = [array for name, array in model.items() if _is_codable(name, array)]
+    codable = [array for name, array in model.items() if is_codable(name, array)]
     if not (codable and compression.choices()):
         return arrays.size_bytes(model)
     sample = np.random.default_rng(0).standard_normal(16 * BLOCK, np.float32)
@@ -100,7 +100,7 @@ def _pack_array(
     debt: Array | None,
 ) -> np.ndarray | None:
     """Write an array's pieces. Return what was rounded away, if anything was."""
-    codable = _is_codable(name, old) and not arrays.is_symmetric(new)
+    codable = is_codable(name, old) and not arrays.is_symmetric(new)
     sign = arrays.sign(new) if codable else 0
     before = from_array(debt, widen=False) if debt and debt.shape == old.shape else None
     errors = None

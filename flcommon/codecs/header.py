@@ -10,6 +10,11 @@ HEADER = "hybridflow.codec"
 NEEDS_WHOLE_MODEL = "hybridflow: send the whole model"
 #: The one array of a coded reply.
 CHANGE = "change"
+#: The config record of a summed upload. In a task it asks for an outline in place of the update,
+#: and in the reply it is that outline. In a message with no `HEADER` it asks for the update.
+SUM = "hybridflow.sum"
+#: The record, and its one array, with a sum's common scales.
+SCALES = "scales"
 
 
 @dataclass(frozen=True)
@@ -37,3 +42,7 @@ class Header:
 
 def is_coded(message: Message) -> bool:
     return message.has_content() and HEADER in message.content
+
+
+def asks_for_held_update(message: Message) -> bool:
+    return SUM in message.content and HEADER not in message.content

@@ -1,0 +1,139 @@
+"""What a site tells the server of the arrays that it holds back for a sum."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flcommon import arrays
+from flcommon.arrays import Arrays
+from flcommon.codecs import CODECS, Compression, tolerance
+from flcommon.codecs.blocks import BLOCK
+from flcommon.codecs.changes import is_codable
+
+#: The precision of an array that is summed as whole values, to 50 bits, and not as a change.
+EXACT = "exact"
+#: The least count of levels that a site gets on each side of zero, finest first.
+LEVELS = {EXACT: 2**50, "int8": 110, "int4": 6}
+#: A larger array is not summed exactly, and nor is one whose values span a wider range.
+MOST_EXACT_SIZE, MOST_EXACT_RANGE = 2**14, 2.0**26
+_CODES_PER_OCTAVE = 8
+
+
+@dataclass(frozen=True)
+class Scales:
+    """An upper bound for each block of an array, in one byte."""
+
+    top: float
+    codes: np.ndarray
+
+    @classmethod
+    def above(cls, bounds: np.ndarray) -> "Scales":
+        top = float(bounds.max()) or 1.0
+        with np.errstate(divide="ignore"):
+            codes = -_CODES_PER_OCTAVE * np.log2(bounds.astype(np.float64) / top)
+        return cls(top, np.minimum(codes, 255).astype(np.uint8))
+
+    def bounds(self) -> np.ndarray:
+        return np.asarray(self.top * np.exp2(self.codes / -_CODES_PER_OCTAVE))
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array, of a site's update or of a sum."""
+
+    name: str
+    precision: str
+    scales: Scales
+    #: The sum of squares of a site's change.
+    square: float = 0.0
+
+
+def blocks(values: np.ndarray) -> np.ndarray:
+    """A copy with one block in each row, filled up with zeros."""
+    rows = np.zeros((block_count(values), BLOCK), values.dtype)
+    rows.reshape(-1)[: values.size] = values.reshape(-1)
+    return rows
+
+
+def block_count(array: np.ndarray) -> int:
+    return -(-array.size // BLOCK)
+
+
+def summed_values(
+    precision: str, old: np.ndarray, new: np.ndarray, owing: np.ndarray | None
+) -> np.ndarray:
+    """What a site adds to the sum. `owing` is what its earlier uploads rounded away."""
+    if precision == EXACT:
+        return new.astype(np.float64)
+    change = np.subtract(new, old, dtype=np.result_type(old, np.float32)).astype(np.float32)
+    return change if owing is None else change + owing.astype(np.float32)
+
+
+def outline(compression: Compression, base: Arrays, model: Arrays, owed: Arrays) -> list[Part]:
+    """The arrays of `model` that a sum keeps as well as `changes.pack` does."""
+    ties = arrays.ties(model)
+    tied = {*ties, *(other for other, _ in ties.values())}
+    parts = (
+        _part(compression, name, base[name], new, owed.get(name))
+        for name, new in model.items()
+        if name not in tied and new.dtype.kind == "f" and not arrays.is_symmetric(new)
+        if not np.array_equal(new, base[name])
+    )
+    return [part for part in parts if part]
+
+
+def _part(
+    compression: Compression, name: str, old: np.ndarray, new: np.ndarray, owing: np.ndarray | None
+) -> Part | None:
+    if not math.isfinite(arrays.square(old) + arrays.square(new)):
+        return None
+    if is_codable(name, old) and not arrays.sign(new) and new.all():
+        change = summed_values("", old, new, owing)
+        largest = np.abs(blocks(change)).max(axis=1)
+        for choice in compression.choices():
+            precision = list(CODECS)[choice]
+            if compression.careful:
+                spread = largest / (LEVELS[precision] * math.sqrt(12))
+                noise = np.repeat(spread, BLOCK)[: new.size].reshape(new.shape)
+                if (choice and tolerance.is_thin(new)) or not tolerance.bears(new, noise):
+                    continue
+            return Part(name, precision, Scales.above(largest), arrays.square(change))
+    if new.size > MOST_EXACT_SIZE or (name.endswith(arrays.VARIANCES) and (new < 0).any()):
+        return None
+    sizes = np.abs(blocks(new.astype(np.float64)))
+    if sizes.max() > MOST_EXACT_RANGE * sizes.min(where=sizes > 0, initial=np.inf):
+        return None
+    square = arrays.square(arrays.difference(name, old, new))
+    return Part(name, EXACT, Scales.above(sizes.max(axis=1)), square)
+
+
+def to_wire(parts: list[Part]) -> tuple[dict[str, Any], np.ndarray]:
+    """Entries for a config record, and the scales' bytes."""
+    entries = {
+        "names": [part.name for part in parts],
+        "precisions": [part.precision for part in parts],
+        "tops": [part.scales.top for part in parts],
+        "squares": [part.square for part in parts],
+    }
+    return entries, np.concatenate([part.scales.codes for part in parts])
+
+
+def from_wire(entries: Any, data: np.ndarray, base: Arrays) -> tuple[list[Part], np.ndarray]:
+    """The parts, and the bytes that follow their scales. Raises ValueError if they do not fit."""
+    parts = []
+    try:
+        columns = (entries[key] for key in ("names", "precisions", "tops", "squares"))
+        for name, precision, top, square in zip(*columns, strict=True):
+            array = base[name]
+            codes, data = np.split(data, [block_count(array)])
+            fits = codes.shape == (block_count(array),) and codes.dtype == np.uint8 and array.size
+            allowed = LEVELS if is_codable(name, array) else [EXACT]
+            sound = 0 < top < math.inf and 0 <= square < math.inf and array.dtype.kind == "f"
+            if not (fits and sound and precision in allowed):
+                raise ValueError(f"the outline of array {name!r} is damaged")
+            parts.append(Part(name, precision, Scales(top, codes.copy()), square))
+    except (KeyError, TypeError) as error:
+        raise ValueError("its outline does not fit the model") from error
+    return parts, data
