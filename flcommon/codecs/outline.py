@@ -19,6 +19,7 @@ LEVELS = {EXACT: 2**50, "int8": 110, "int4": 6}
 #: A larger array is not summed exactly, and nor is one whose values span a wider range.
 MOST_EXACT_SIZE, MOST_EXACT_RANGE = 2**14, 2.0**26
 _CODES_PER_OCTAVE = 8
+_LEAST_SQUARE = 1e-30  # below which float32 loses a change's norm
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Scales:
 
     @classmethod
     def above(cls, bounds: np.ndarray) -> "Scales":
-        top = float(bounds.max()) or 1.0
+        top = float(bounds.max()) or _LEAST_SQUARE
         with np.errstate(divide="ignore"):
             codes = -_CODES_PER_OCTAVE * np.log2(bounds.astype(np.float64) / top)
         return cls(top, np.minimum(codes, 255).astype(np.uint8))
@@ -48,6 +49,11 @@ class Part:
     scales: Scales
     #: The sum of squares of a site's change.
     square: float = 0.0
+
+    def most_norm(self, old: np.ndarray) -> float:
+        """A bound on the norm of a site's values, even if rounding doubles each of them."""
+        is_whole_weight = self.precision == EXACT and not arrays.is_buffer(self.name, old)
+        return 2.01 * (math.sqrt(self.square) + (arrays.norm([old]) if is_whole_weight else 0))
 
 
 def blocks(values: np.ndarray) -> np.ndarray:
@@ -81,7 +87,7 @@ def outline(compression: Compression, base: Arrays, model: Arrays, owed: Arrays)
         if name not in tied and new.dtype.kind == "f" and not arrays.is_symmetric(new)
         if not np.array_equal(new, base[name])
     )
-    return [part for part in parts if part]
+    return [part for part in parts if part and _LEAST_SQUARE < part.square < math.inf]
 
 
 def _part(

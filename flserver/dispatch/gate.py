@@ -68,6 +68,9 @@ def _malformed(update: Update) -> str | None:
     """What is wrong with an update whatever the others are like."""
     if not 0 < update.examples <= _MOST_EXAMPLES:
         return f"its sample count is {update.examples:g}"
+    for name, part in update.held.items():  # Scales that are too wide would blunt everyone's sum.
+        if arrays.norm([part.scales.bounds()]) > part.most_norm(update.base[name]):
+            return f"array {name!r} has scales that are larger than its norm"
     for name, change in update.change.items():
         if not math.isfinite(arrays.square(change)):
             # What the model has there already, such as the -inf of a mask, is no fault.

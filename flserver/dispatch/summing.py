@@ -18,9 +18,6 @@ from flserver.dispatch.dispatcher import INSTANT_S, Task
 from flserver.grids.base import Route, TimedGrid
 from flserver.update import Update
 
-#: Rounding to the nearest step at most doubles a value. The rest is for floating-point error.
-_MOST_GROWTH = 2.01
-
 
 class Summation:
     """One sum of the arrays that these updates' sites hold back, each with its weight."""
@@ -106,15 +103,13 @@ class Summation:
             )
             share = most = 0.0
             for own_share, own in owns:
-                share, most = share + own_share, most + own_share * math.sqrt(own.square)
+                share, most = share + own_share, most + own_share * own.most_norm(old)
             mean = sums.decode(words, part.scales, lanes, old)
-            is_whole_weight = is_exact and not arrays.is_buffer(name, old)
-            most += share * arrays.norm([old]) * is_whole_weight
-            if not math.sqrt(arrays.square(mean)) <= _MOST_GROWTH * most:
+            if not math.sqrt(arrays.square(mean)) <= most:
                 raise ValueError(f"array {name!r} is larger than the sites said")
             if name.endswith(arrays.VARIANCES) and (mean < 0).any():
                 raise ValueError(f"array {name!r} holds a negative variance")
-            if is_whole_weight:
+            if is_exact and not arrays.is_buffer(name, old):
                 mean -= share * old.astype(np.float64)
                 # What no site changed must not move by a rounding error.
                 mean[np.abs(mean) <= lanes.sites * lanes.steps(part.scales).max()] = 0

@@ -53,7 +53,8 @@ class Tuned(Composed):
             self.short_tasks = ShortTasks() if self.options.short_tasks else None
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
-        if self.stage1.is_private or not isinstance(self.aggregator, RunningMean):
+        is_mean = isinstance(self.aggregator, RunningMean) and not self.stage1.is_private
+        if not is_mean or type(self) is not Tuned:  # A subclass may look at single updates.
             return ()
         if not self.options.split or (self.short_tasks and self.short_tasks.count > 1):
             return forecasts.keys()

@@ -1,0 +1,81 @@
+"""The arithmetic of summed uploads."""
+
+import numpy as np
+import pytest
+
+from flcommon.codecs import Compression, outline, sums
+from flcommon.codecs.blocks import INT4
+from flcommon.codecs.outline import EXACT, Part, Scales
+
+
+def summed(values, shares, precision):
+    """The decoded sum, and each site's rounding error."""
+    like = values[0]
+    scales = [Scales.above(np.abs(outline.blocks(each)).max(axis=1)) for each in values]
+    layout = sums.Layout.common([[Part("w", precision, each)] for each in scales], shares)
+    total, errors = layout.zeros({"w": like}), []
+    ((part, lanes, _),) = layout.cut(total, {"w": like})
+    for each, share in zip(values, shares, strict=True):
+        words = np.zeros_like(total)
+        errors.append(sums.encode(each, share, part.scales, lanes, words))
+        total += words
+    return sums.decode(total, part.scales, lanes, like), errors
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", EXACT])
+@pytest.mark.parametrize("sites", [1, 2, 19, 20, 39, 40, 300])
+def test_sites_that_all_send_their_largest_value_do_not_overflow(sites, precision):
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), 777)
+    shares = np.random.default_rng(sites).dirichlet(np.ones(sites))
+    mean, _ = summed([signs] * sites, shares, precision)
+    assert mean == pytest.approx(signs, rel=0.09)
+
+
+@pytest.mark.parametrize(("sites", "bits"), [(15, 8), (35, 9), (50, 10)])
+def test_a_sum_is_about_as_fine_as_int4_and_owes_what_it_rounds_away(sites, bits):
+    random = np.random.default_rng(1)
+    values = [random.standard_normal(5000, np.float32) for _ in range(sites)]
+    true = np.mean(values, axis=0)
+    mean, errors = summed(values, [1 / sites] * sites, "int4")
+    direct = np.mean([INT4.decode(INT4.encode(each), 5000) for each in values], axis=0)
+    assert sums.Lanes("int4", sites).bits == bits
+    assert np.std(mean - true) < 1.25 * np.std(direct - true)
+    assert mean + np.mean(errors, axis=0) == pytest.approx(true, abs=1e-5)
+
+
+def test_a_mask_is_uniform_and_differs_by_key_and_place():
+    first, again, other = (np.zeros(100_000, sums.WORD) for _ in range(3))
+    for words, key in ((first, b"a"), (again, b"a"), (other, b"b")):
+        sums.add_mask(words, key * sums.KEY_BYTES)
+    assert np.array_equal(first, again)
+    assert len(np.unique([first, other])) == 200_000
+    assert np.unpackbits(first.view(np.uint8)).mean() == pytest.approx(0.5, abs=0.002)
+
+
+def test_the_checksum_adds_up_and_notices_swapped_words():
+    a, b = np.random.default_rng(2).integers(0, 2**64, (2, 70_000), np.uint64)
+    assert sums.checksum(a + b) == (sums.checksum(a) + sums.checksum(b)) % 2**64
+    assert sums.checksum(np.roll(a, 2**15)) != sums.checksum(a)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"names": ["other"]},
+        {"names": 3},
+        {"precisions": ["int2"]},
+        {"tops": [float("nan")]},
+        {"tops": ["1"]},
+        {"squares": [-1.0]},
+        {"squares": []},
+    ],
+)
+def test_a_damaged_outline_is_refused(damage):
+    base = {"w": np.random.default_rng(3).standard_normal((30, 30), np.float32)}
+    parts = outline.outline(Compression("int4"), base, {"w": base["w"] * 1.01}, {})
+    entries, scales = outline.to_wire(parts)
+    assert [part.name for part in outline.from_wire(entries, scales, base)[0]] == ["w"]
+    with pytest.raises(ValueError):
+        outline.from_wire(entries | damage, scales, base)
+    with pytest.raises(ValueError, match="'w'"):
+        outline.from_wire(entries, scales[:-1], base)
