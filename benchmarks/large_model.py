@@ -55,7 +55,9 @@ def echo(task: Message, _: Context) -> Message:
 def _model(gb: float) -> ArrayRecord:
     shape = max(1, round(gb * 1e9 / 4 / TENSORS / COLUMNS)), COLUMNS
     random = np.random.default_rng(0)
-    return ArrayRecord({f"w{i}": Array(random.random(shape, np.float32)) for i in range(TENSORS)})
+    return ArrayRecord(
+        {f"w{i}": Array(random.random(shape, np.float32) - 0.5) for i in range(TENSORS)}
+    )
 
 
 def _our_server(address: str, gb: float, sites: int) -> None:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
@@ -40,6 +41,7 @@ SUSPECT_GROWTH, GOING_ON, MOST_GROWTH = 2.0, 0.3, 10.0
 NEWEST_WEIGHT = 0.4
 #: From this pull on, plain means converge quickly. Below it a step makes up half of the difference.
 STRONG_PULL = 0.25
+_LARGE = 2**16
 
 
 class LongStep(RunningMean):
@@ -130,16 +132,15 @@ class LongStep(RunningMean):
     def _extra(self, name: str, change: np.ndarray, before: np.ndarray | None) -> np.ndarray:
         """How far a full step takes one array past the mean. What no client moved stays."""
         options = self._options
-        speed = self._velocity[name] = (
-            change if before is None else options.momentum * before + change
-        )
+        speed = change if before is None else options.momentum * _widened(before) + change
+        self._velocity[name] = _halved(speed)
         move = options.rate * (change + options.momentum * speed)
         extra = np.asarray((whiten(move) if options.whiten else move) - change)
         extra[change == 0] = 0
-        return extra
+        return _halved(extra)
 
     def _go_past(self, mean: Arrays, extras: Arrays, signs: Signs) -> Arrays:
-        length = arrays.norm(extras.values())
+        length = arrays.norm(map(_widened, extras.values()))
         room = self._reach * min(length / FIRST_REACH, signs.spread)
         if signs.pull:
             room = min(room, max(1 / signs.pull - 1 / STRONG_PULL, 0) / 2 * signs.mean)
@@ -148,7 +149,7 @@ class LongStep(RunningMean):
         stepped, self._last_step = dict(mean), dict(self._last_change)
         while share and extras:
             name, extra = extras.popitem()
-            extra *= share
+            extra = share * _widened(extra)
             self._last_step[name] = self._last_change[name] + sample(extra)
             extra += mean[name]
             new = structure.keep_entries(extra.astype(mean[name].dtype, copy=False), mean[name])
@@ -173,6 +174,15 @@ class LongStep(RunningMean):
             self._last_change, self._last_step = state["samples"]
             self._last = state["last"] and Signs(**state["last"])
             self._reach, self._went_past, self._first_loss = state["numbers"]
+
+
+def _halved(array: np.ndarray) -> np.ndarray:
+    """A large array as the bits of bfloat16, which is fine enough for a direction."""
+    return array.astype(bfloat16).view(np.uint16) if array.size > _LARGE else array
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.view(bfloat16).astype(np.float32) if array.dtype == np.uint16 else array
 
 
 def _blend(past: np.ndarray, new: np.ndarray, weight: float) -> np.ndarray:

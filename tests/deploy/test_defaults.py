@@ -108,8 +108,9 @@ def test_no_split_for_a_gap_that_is_small_beside_the_whole_round(tmp_path):
 # The long step
 
 
-def test_the_long_step_is_quicker_where_steps_are_short():
-    goals = [normal(30, 30) + normal(30, 30, seed=site + 1) for site in range(8)]
+@pytest.mark.parametrize("columns", [30, 5000])
+def test_the_long_step_is_quicker_where_steps_are_short(columns):
+    goals = [normal(30, columns) + normal(30, columns, seed=site + 1) for site in range(8)]
 
     def error(way):
         model = trained(way, grid_of(toward(goals, 0.02), [1] * 8), {"w": 0 * goals[0]}, 40)
