@@ -54,6 +54,11 @@ def from_array(array: Array, widen: bool = True) -> np.ndarray:
     return values.astype(np.float32) if widen and values.dtype == bfloat16 else values
 
 
+def as_view(values: np.ndarray) -> np.ndarray:
+    """The same values as a read-only view of Flower's form, so that a record of it is no copy."""
+    return from_array(to_array(values))
+
+
 def bfloat16_names(record: ArrayRecord) -> list[str]:
     """The arrays that `from_record` widens to float32."""
     return [name for name, array in record.items() if array.dtype == "bfloat16"]

@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 from flwr.serverapp import Grid
 
 from flcommon.arrays import size_bytes
-from flcommon.records import copy_of, from_array, to_array
+from flcommon.records import as_view, copy_of
 from flserver.aggregation.strategy import BoundedGrid
 from flserver.config import TrainingConfig
 from flserver.dispatch.channel import Channel
@@ -179,6 +179,7 @@ class RoundLoop:
         metrics += [row for _, rows in sorted(tally.metrics.items()) for row in rows]
         tasks, model = self._dispatcher.tasks, method.stage1.shared_part(method.result())
         last = self._is_last(number)
+        self._channel.publish(method.stage1.shared_part(method.model))  # It lets the old one go.
         evaluated = self._evaluation.begin(number, model, tasks.__contains__, last)
         if last or self._evaluation.holds_up_training:
             until_s = self._now() + self._exchange.deadline_s
@@ -240,7 +241,7 @@ class RoundLoop:
         """The strategy's message for each client that it picks; None if it wants no training."""
         method, number = self._method, self._method.round.number
         for name, array in method.model.items():  # One copy is then both the model and its record.
-            method.model[name] = from_array(to_array(array))
+            method.model[name] = as_view(array)
         self._channel.publish(method.stage1.shared_part(method.model))
         record = self._channel.record()
         grid = cast(Grid, BoundedGrid(self._grid, self._config.client_wait_s))

@@ -20,7 +20,7 @@ from flcommon import arrays
 from flcommon.arrays import Arrays
 from flcommon.codecs import Codec, Compression, tolerance
 from flcommon.codecs.blocks import BLOCK
-from flcommon.records import from_array, to_array
+from flcommon.records import as_view, from_array, to_array
 
 #: Values coded at a time, which bounds the memory that coding takes.
 PIECE = 2**21
@@ -196,7 +196,7 @@ def unpack_into(model: Arrays, compression: Compression, data: np.ndarray) -> No
                 new = np.empty(model[name].shape, model[name].dtype)
                 for rows in _pieces(new):
                     new[rows] = _read_piece(reader, family, model[name][rows])
-                model[name] = from_array(to_array(new))  # A view that is also a record's bytes.
+                model[name] = as_view(new)
             elif form != _Form.UNCHANGED:
                 raise ValueError("its form is unknown")
         except Exception as error:  # A user's codec may raise anything at damaged bytes.

@@ -14,6 +14,7 @@ from ml_dtypes import bfloat16
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
+from flcommon.records import as_view
 from flserver.aggregation import structure
 from flserver.aggregation.aggregators import RunningMean
 from flserver.aggregation.momentum import ChangeSum
@@ -153,7 +154,7 @@ class LongStep(RunningMean):
             self._last_step[name] = self._last_change[name] + sample(extra)
             extra += mean[name]
             new = structure.keep_entries(extra.astype(mean[name].dtype, copy=False), mean[name])
-            stepped[name] = new
+            stepped[name] = as_view(new)
         return structure.keep_ties(stepped, mean)
 
     def result(self, model: Arrays) -> Arrays:

@@ -11,8 +11,8 @@ from flcommon.arrays import Arrays
 from flserver.aggregation.momentum import ChangeSum
 from flserver.update import Update
 
-#: Steps are compared on about this many values of each array.
-SAMPLE = 2**16
+#: Steps are compared on arrays up to this size, and on a sample of larger ones.
+SAMPLE, LEAST_STRIDE = 2**16, 31
 #: From this cosine on, the step and not noise is taken to explain how the mean change has fallen.
 EXPLAINED = 0.85
 
@@ -35,7 +35,7 @@ class Signs:
 
 def sample(array: np.ndarray) -> np.ndarray:
     """Evenly spaced values, scaled to have about the array's norm."""
-    stride = array.size // SAMPLE | 1
+    stride = max(LEAST_STRIDE, array.size // SAMPLE | 1) if array.size > SAMPLE else 1
     return array.ravel()[::stride] * math.sqrt(stride)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
+from flcommon.records import as_view
 
 
 def moved(name: str, old: np.ndarray, change: np.ndarray) -> np.ndarray:
@@ -16,7 +17,7 @@ def moved(name: str, old: np.ndarray, change: np.ndarray) -> np.ndarray:
     new = np.asarray(arrays.finite_part(old) + change)
     rounding = 16 * np.finfo(change.dtype).eps
     new[np.abs(new) < rounding * np.abs(change)] = 0
-    return new.astype(old.dtype, copy=False)
+    return as_view(new.astype(old.dtype, copy=False))
 
 
 def may_step_past(name: str, mean: np.ndarray) -> bool:
