@@ -29,7 +29,7 @@ LEAST_PIECES = 4
 # Trees that go unused are not measured, so at each such estimate their factors fall by this power.
 FORGETTING = 0.99
 # The forecast merges events that are this share of the longest lone transfer apart.
-RESOLUTION = 0.01
+RESOLUTION = 0.05
 
 
 @dataclass(frozen=True)
