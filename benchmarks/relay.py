@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.routing import table, with_mean
 from controller.config import ControllerConfig
 from controller.core.planner import Planner
+from flcommon.codecs.sums import Lanes
 from mininet_topos.topology import Layout
 from netsim.rounds import play_round, request_for, simulate
 from sdn_protocol.messages import EstimateRequest
@@ -33,9 +34,9 @@ HEADS = ["direct, s", "relayed, s", "ratio", "forecast / simulated"]
 
 
 def relay_request(layout: Layout, nbytes: int, relay: bool, **fields: object) -> EstimateRequest:
-    """4-bit changes both ways and no compute. A sum has room for every site's 4 bits."""
+    """4-bit changes both ways and no compute. A summand is as wide as the codec makes it."""
     names = [host.name for host in layout.clients]
-    lanes = 64 // (4 + (len(names) - 1).bit_length())
+    lanes = Lanes("int4", len(names)).count
     sizes = {"download_bytes": nbytes, "summand_bytes": nbytes * 16 // lanes}
     return request_for(
         layout,

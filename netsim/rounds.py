@@ -105,10 +105,11 @@ def play_round(network: SimNetwork, request: EstimateRequest) -> RelayPlan | Non
             nbytes = 1 if up and direction == "c2s" else sizes[direction]
             network.send((client, direction), client, direction, nbytes)
     if up and asked and asked.summand_bytes:
-        for client in request.clients:
-            network.send(client, client, "s2c", 1)
-        while network.advance(math.inf):
-            pass
+        for direction in ("s2c", "c2s", "s2c"):  # the scales, their receipt, and the order to send
+            for client in request.clients:
+                network.send(client, client, direction, 1)
+            while network.advance(math.inf):
+                pass
         network.send_up("sum", up, asked.summand_bytes)
         network.advance(math.inf)
     times = {

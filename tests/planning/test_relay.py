@@ -34,7 +34,7 @@ def test_a_line_becomes_a_chain_that_takes_about_one_copys_time():
     chain = {"c2": None} | {child: parent for parent, child in pairwise(SITES)}
     assert offer.download == offer.upload == [Tree(share=1, parents=chain)]
     assert LINK_S < offer.download_s < 1.1 * LINK_S
-    assert LINK_S < offer.upload_s < 1.1 * LINK_S
+    assert offer.upload_s == approx(offer.download_s + 0.032)  # one more round trip over 8 links
     assert offer.direct_exchange_s > 8 * LINK_S
 
 

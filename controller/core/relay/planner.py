@@ -24,6 +24,8 @@ from sdn_protocol.messages import (
 LEAST_TRANSFER_GAIN, LEAST_GAIN = 0.15, 0.02
 # More members than this would take too long to plan for, and go direct.
 MAX_MEMBERS = 600
+# Round trips between the server and the sites before the first piece moves.
+ROUND_TRIPS = {Direction.S2C: 1, Direction.C2S: 2}
 # A tree carries at least this many pieces.
 LEAST_PIECES = 4
 # Trees that go unused are not measured, so at each such estimate their factors fall by this power.
@@ -117,8 +119,7 @@ class _Exchange:
             for tree, share in shares.items()
         ]
         used = {(hop.parent, hop.child): hop for tree in shares for hop in tree}
-        # The server's word to begin, and its answer, take a round trip.
-        begin_s = max(hop.rtt_s for hop in hops if hop.parent is None)
+        begin_s = ROUND_TRIPS[direction] * max(hop.rtt_s for hop in hops if hop.parent is None)
         flows = [(used[edge], share * mbit, begin_s) for edge, share in loads(trees).items()]
         sent_s = {(h.parent, h.child): s for h, s in self._sent_s(direction, flows).items()}
         delay_s = {edge: hop.delay_s for edge, hop in used.items()}
@@ -185,7 +186,10 @@ class _Exchange:
         sent_s: dict[Hop, float] = {}
         while ended := fluid.advance():
             sent_s |= dict.fromkeys(ended, fluid.now)
-        return {hop: max(sent_s[hop], start_s + mbit / hop.mbps) for hop, mbit, start_s in flows}
+        return {
+            hop: max(sent_s[hop], start_s + hop.startup_s(mbit) + mbit / hop.mbps)
+            for hop, mbit, start_s in flows
+        }
 
     def _paths(self, down: _Trees | None, up: _Trees | None) -> dict[tuple[str, str], Path]:
         server, clients = self._request.server, self._request.clients
