@@ -96,6 +96,7 @@ class TimedGrid(Grid):
         """`push_messages`, where the record `shared` travels down the route's trees.
 
         A message that does not hold that very object, or whose site is in no tree, goes direct.
+        It may wait a bounded time for the sites' earlier tasks to end.
         """
         return list(self.push_messages(messages))
 

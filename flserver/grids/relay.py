@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from flcommon import flower_internals, relay, wire
+from flcommon import flower_internals, frames, relay, wire
 from flcommon.pieces import Download, PieceService, Upload
 from flcommon.records import from_array
 from flcommon.relay import Order, Peer
@@ -82,14 +82,15 @@ class Root:
         self, messages: Sequence[Message], shared: ArrayRecord, route: Route, known: list[Member]
     ) -> list[Message]:
         """The messages to push: an order stands in for `shared` wherever it can be relayed."""
-        free = {member.node_id: member for member in known if member.free()}
+        by_node = {member.node_id: member for member in known}
         places: dict[str, tuple[int, str]] = {}
         members: dict[str, Member] = {}
         for index, message in enumerate(messages):
-            member = free.pop(message.metadata.dst_node_id, None)
+            member = by_node.pop(message.metadata.dst_node_id, None)
             key = next((k for k, record in message.content.items() if record is shared), None)
             if member and key and any(member.name in tree.parents for tree in route.trees):
                 places[member.name], members[member.name] = (index, key), member
+        members = self._gather(members, route)
         data, messages = [array.data for array in shared.values()], list(messages)
         if not (orders := self._orders(route, members, sum(map(len, data)))):
             return messages
@@ -100,11 +101,25 @@ class Root:
             relay.ARRAYS: flower_internals.record_to_bytes(wire.strip(shared)),
             relay.HASHES: b"".join(hashlib.sha256(b"".join(p)).digest() for p in download.pieces),
         }
-        for name, (index, key) in places.items():
+        for name, member in members.items():
+            index, key = places[name]
             content = RecordDict({**messages[index].content, key: orders[name].record(**entries)})
             messages[index] = flower_internals.with_content(messages[index], content)
-            members[name].download = download
+            member.download = download
         return messages
+
+    def _gather(self, members: Mapping[str, Member], route: Route) -> dict[str, Member]:
+        """Those that can start together. An earlier task, such as an evaluation, is waited for.
+
+        That costs nothing until the first site is free, and then no more than a faulty relay.
+        """
+        grid, patience_s = self._grid, relay.GRACE_S + (1 + relay.SLOWDOWN) * route.expected_s
+        until_s = grid.now() + frames.SILENCE_S
+        while grid.now() < until_s and any(m.connected() and m.busy() for m in members.values()):
+            if any(member.free() for member in members.values()):
+                until_s = min(until_s, grid.now() + patience_s)
+            grid.wait(_WATCH_S)
+        return {name: member for name, member in members.items() if member.free()}
 
     def _fell_back(self, culprit: Member | None, route: Route) -> None:
         self._grid.fallbacks += 1

@@ -142,7 +142,9 @@ class StreamGrid(MailboxGrid):
     def push_relayed(
         self, messages: Sequence[Message], shared: ArrayRecord, route: Route
     ) -> list[str]:
-        return self.push_messages(self._root.share(messages, shared, route, self._members()))
+        messages = self._root.share(messages, shared, route, self._members())
+        self._news.set()  # Replies may have come meanwhile.
+        return self.push_messages(messages)
 
     def add_up(
         self, message_ids: Sequence[str], like: np.ndarray, route: Route | None, timeout_s: float
@@ -152,7 +154,7 @@ class StreamGrid(MailboxGrid):
         try:
             return self._root.add_up(holders, like, route, timeout_s)
         finally:
-            self._news.set()  # Other replies may have come meanwhile.
+            self._news.set()
 
     def _members(self) -> list[Member]:
         with self._lock:

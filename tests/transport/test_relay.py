@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -46,6 +47,7 @@ def summand(node_id):
 
 def echo(message, context):
     """Return the arrays as they came, with a summand."""
+    time.sleep(message.content["config"].get("sleep", 0))
     content = {
         "arrays": message.content["arrays"],
         "metrics": MetricRecord({"records": len(message.content)}),
@@ -194,6 +196,18 @@ def test_a_site_that_takes_no_part_is_cut_out_of_the_trees(grid, served):
     result = grid.add_up([task_ids[n] for n in "bcd"], LIKE, Route(CHAIN, AMPLE_S), AMPLE_S)
     assert_sum(result, nodes, task_ids, "bcd")
     assert result.relayed
+
+
+def test_an_earlier_task_is_waited_for_but_not_for_long(grid, served, monkeypatch):
+    nodes = join(grid)
+    grid.push_messages([task(node, sleep=0.3) for node in nodes.values()])
+    train(grid, nodes)
+    assert served == [("a", 0)]
+
+    monkeypatch.setattr(root, "relay", SimpleNamespace(**vars(relay) | {"GRACE_S": 0}))
+    grid.push_messages([task(nodes["a"], sleep=1.5)])
+    assert_delivered(grid, push(grid, nodes, CHAIN, SHORT_S), nodes)
+    assert served[1:] == [("b", 0)] and not grid.fallbacks
 
 
 def test_pruning_gives_each_member_its_nearest_relay():
