@@ -126,9 +126,11 @@ def expected_bytes(codec: str, sites: int, model: Arrays) -> int:
     return words * WORD.itemsize
 
 
-def add_mask(words: np.ndarray, key: bytes) -> None:
-    """Add the key stream of AES-256 in counter mode. A key must serve only once."""
-    stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+def add_mask(words: np.ndarray, key: bytes, first: int = 0) -> None:
+    """Add the key stream of AES-256 in counter mode, from its word `first`. Use a key only once."""
+    block, skipped = divmod(first * WORD.itemsize, 16)
+    stream = Cipher(algorithms.AES256(key), modes.CTR(block.to_bytes(16, "big"))).encryptor()
+    stream.update(bytes(skipped))
     zeros = memoryview(bytes(min(len(words), _CHUNK) * WORD.itemsize))
     for start in range(0, len(words), _CHUNK):
         run = words[start : start + _CHUNK]

@@ -12,7 +12,7 @@ from flserver.dispatch.clients import Clients, State
 from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher, EndedTask, Task
 from flserver.dispatch.gate import Gate
 from flserver.dispatch.orders import Order
-from flserver.dispatch.summing import Summation
+from flserver.dispatch.summing import Masks, Summation
 from flserver.grids.base import TimedGrid
 from flserver.methods.base import Method
 from flserver.planning.relaying import Relayed
@@ -90,13 +90,15 @@ class Exchange:
         self.clients.schedule({client: began_s + s for client, s in plan.delays_s.items()})
         fallbacks = self._grid.fallbacks
         self._give_tasks(orders, plan, first=True)
+        masks = Masks(self._grid, self._summed)
+        masks.prepare(plan.relayed.summand_bytes)  # While the sites train.
         while not stopped():
             self.collect()
             if self._summed and self._summed.isdisjoint(self._dispatcher.tasks):
                 if method.finished(round_):
                     self.judge()
                 if not self._gate.waiting:
-                    self._add_up(plan.relayed)
+                    self._add_up(plan.relayed, masks)
             deadline_s = began_s + self.deadline_s
             if method.finished(round_) and (round_.received or self._gate.waiting):
                 break
@@ -110,7 +112,7 @@ class Exchange:
             self.wait(wake_s - self._now())
         self.judge()
         if self._summed and not stopped():
-            self._add_up(plan.relayed)
+            self._add_up(plan.relayed, masks)
         plan.relayed.went_direct |= self._grid.fallbacks != fallbacks
         self._mark_overdue()
 
@@ -204,12 +206,12 @@ class Exchange:
             else:
                 self._receive(ended.row, ended.update)
 
-    def _add_up(self, relayed: Relayed) -> None:
+    def _add_up(self, relayed: Relayed, masks: Masks) -> None:
         """Get the held updates' sum. Those that are not in it are fetched direct."""
         held, self._held, self._summed, began_s = self._held, [], set(), self._now()
         if not (held and relayed.upload):
             return
-        summation = Summation(self._grid, {u: self._method.weight(u) for _, u in held})
+        summation = Summation(self._grid, {u: self._method.weight(u) for _, u in held}, masks)
         total: arrays.Arrays = {}
         try:
             summation.fetch({u.client: task for task, u in held}, relayed.upload, self.deadline_s)

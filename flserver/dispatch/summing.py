@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,37 @@ from flserver.grids.base import Route, TimedGrid
 from flserver.update import Update
 
 
+class Masks:
+    """A fresh key for each client, and the sum of their masks, made before it is needed."""
+
+    def __init__(self, grid: TimedGrid, clients: Iterable[str]) -> None:
+        self.keys = {client: secrets.token_bytes(sums.KEY_BYTES) for client in clients}
+        self._grid, self._total = grid, np.zeros(0, sums.WORD)
+
+    def prepare(self, size_bytes: int) -> None:
+        made = len(self._total)
+        self._total = np.pad(self._total, (0, max(0, size_bytes // sums.WORD.itemsize - made)))
+        self._add(self._total[made:], self.keys, made)
+
+    def remove(self, words: np.ndarray, clients: Iterable[str]) -> None:
+        """Take the masks of `clients` out of `words`, for whose size they have been prepared."""
+        words -= self._total[: len(words)]
+        self._add(words, self.keys.keys() - clients, 0)
+
+    def _add(self, words: np.ndarray, clients: Iterable[str], first: int) -> None:
+        for client in clients:
+            sums.add_mask(words, self.keys[client], first)
+            self._grid.charge_merge(words.nbytes)
+
+
 class Summation:
     """One sum of the arrays that these updates' sites hold back, each with its weight."""
 
-    def __init__(self, grid: TimedGrid, weights: Mapping[Update, float]) -> None:
-        self._grid, self._base = grid, next(iter(weights)).base
+    def __init__(self, grid: TimedGrid, weights: Mapping[Update, float], masks: Masks) -> None:
+        self._grid, self._masks, self._base = grid, masks, next(iter(weights)).base
         self._total_weight = sum(weights.values())
         self._updates = {update.client: update for update in weights}
         self._shares = {u.client: weight / self._total_weight for u, weight in weights.items()}
-        self._keys = {client: secrets.token_bytes(sums.KEY_BYTES) for client in self._updates}
         outlines = [update.held.values() for update in weights]
         self._layout = sums.Layout.common(outlines, list(self._shares.values()))
         self._words = self._layout.zeros(self._base)
@@ -41,16 +63,14 @@ class Summation:
         grid, until_s = self._grid, self._grid.now() + timeout_s
         ids = grid.push_messages(self._requests(tasks))
         asked = dict(zip(ids, self._updates, strict=True))
-        for client in self._updates:  # While the sites encode.
-            self._add_mask(self._words, client)
+        self._masks.prepare(self.summand_bytes)
         checksums = self._checksums(asked, until_s)
         if not checksums:
             return
         total = grid.add_up(list(checksums), self._words, route, timeout_s)
         added = [client for key, client in asked.items() if key in total.message_ids]
-        words = total.total - self._words
-        for client in self._updates.keys() - added:
-            self._add_mask(words, client)
+        words = total.total
+        self._masks.remove(words, added)
         grid.charge_merge(words.nbytes)
         if sums.checksum(words) != sum(checksums[key] for key in total.message_ids) % 2**64:
             raise ValueError("it does not match the sites' checksums")
@@ -61,15 +81,11 @@ class Summation:
         entries["sizes"] = [self._base[name].size for name in entries["names"]]
         entries["sites"], scales = self._layout.sites, to_record({SCALES: codes})
         requests = []
-        for client, key in self._keys.items():
-            config = ConfigRecord(entries | {"key": key, "share": self._shares[client]})
+        for client, share in self._shares.items():
+            config = ConfigRecord(entries | {"key": self._masks.keys[client], "share": share})
             content = RecordDict({SUM: config, SCALES: scales})
             requests.append(tasks[client].order.as_message(content, tasks[client].row.round))
         return requests
-
-    def _add_mask(self, words: np.ndarray, client: str) -> None:
-        sums.add_mask(words, self._keys[client])
-        self._grid.charge_merge(words.nbytes)
 
     def _checksums(self, asked: Mapping[str, str], until_s: float) -> dict[str, int]:
         """Wait for the replies that say that a summand is ready."""

@@ -1,6 +1,6 @@
 """What the server asks of the controller's trees, and what it makes of them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mode
 from typing import Any
@@ -23,6 +23,8 @@ class Relayed:
     upload: Route | None = None
     members: Collection[str] = ()
     summed: Collection[str] = ()
+    #: What a summand should take, in the model's own bytes.
+    summand_bytes: int = 0
     #: Whether a transfer fell back, so that its time says nothing of the trees.
     went_direct: bool = False
     #: Whether the next exchanges should do without sums.
@@ -61,14 +63,18 @@ class Relaying:
             summand_bytes=None if self._rest else summand_bytes or None,
         )
 
-    def use(self, plan: RelayPlan | None, summable: Collection[str]) -> Relayed:
+    def use(
+        self, plan: RelayPlan | None, summable: Collection[str], summand_bytes: Callable[[int], int]
+    ) -> Relayed:
         if plan is None:
             return Relayed()
+        summed = plan.estimates.keys() & summable if plan.upload else ()
         return Relayed(
             Route(plan.download, plan.download_s) if plan.download else None,
             Route(plan.upload, plan.upload_s) if plan.upload else None,
             plan.estimates.keys(),
-            plan.estimates.keys() & summable if plan.upload else (),
+            summed,
+            summand_bytes(len(summed)) if summed else 0,
         )
 
     def learn(self, relayed: Relayed, upload_bytes: int) -> None:

@@ -92,7 +92,9 @@ class RoundPlanner:
         self._left_behind = set(sites) - sync if sync else set()
         self._explain(round_.number, forecasts, sync, excused)
         trees = reply.relay if reply else None
-        relayed = self.relaying.use(trees, self._method.summable(forecasts))
+        relayed = self.relaying.use(
+            trees, self._method.summable(forecasts), self._channel.summand_bytes
+        )
         left_behind = frozenset(candidates) - sync
         return Plan(forecasts, sync, left_behind, self._delays_s(reply), reply, relayed)
 

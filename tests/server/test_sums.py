@@ -6,6 +6,8 @@ import pytest
 from flcommon.codecs import Compression, outline, sums
 from flcommon.codecs.blocks import INT4
 from flcommon.codecs.outline import EXACT, Part, Scales
+from flserver.dispatch.summing import Masks
+from tests.support.scripted import ScriptedGrid
 
 
 def summed(values, shares, precision):
@@ -50,6 +52,17 @@ def test_a_mask_is_uniform_and_differs_by_key_and_place():
     assert np.array_equal(first, again)
     assert len(np.unique([first, other])) == 200_000
     assert np.unpackbits(first.view(np.uint8)).mean() == pytest.approx(0.5, abs=0.002)
+
+
+@pytest.mark.parametrize("made", [0, 7, 8, 50])
+def test_masks_that_were_prepared_for_another_size_and_more_sites_come_off(made):
+    masks, words = Masks(ScriptedGrid(), "abc"), np.arange(20, dtype=sums.WORD)
+    masks.prepare(8 * made)
+    for client in "ac":
+        sums.add_mask(words, masks.keys[client])
+    masks.prepare(words.nbytes)
+    masks.remove(words, "ac")
+    assert words.tolist() == list(range(20))
 
 
 def test_the_checksum_adds_up_and_notices_swapped_words():
