@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeVar
 
 from flcommon.flower_internals import WireError
@@ -17,6 +18,8 @@ from flcommon.frames import CHUNK_BYTES, POSITION, Kind
 #: A reset loses the frame that is under way. So frames start at this size on each connection,
 #: and grow to a share of what it has carried.
 _FIRST_CHUNK_BYTES, _CHUNK_SHARE = 8 * 2**10, 16
+#: Parts up to this size are not held up by a large one in their frame, since notices are timed.
+_SMALL_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,8 @@ class ResumableStream:
         yield self._last_frame
 
     def _cut(self, size: int) -> bytes:
-        pieces = take(self._unsent, size)
+        small = sum(takewhile(lambda n: n <= _SMALL_BYTES, map(len, self._unsent)))
+        pieces = take(self._unsent, min(size, small or size))
         self._unacknowledged.extend(pieces)
         data = (bytes(len(piece)) if isinstance(piece, Zeros) else piece for piece in pieces)
         return b"".join([bytes([Kind.DATA]), POSITION.pack(self.received), *data])

@@ -172,3 +172,12 @@ def test_50_000_damaged_frames_give_a_sound_reply_or_a_protocol_error():
         except WireError:
             outcomes["errors"] += 1
     assert min(outcomes["replies"], outcomes["errors"]) > 1000
+
+
+def test_a_notice_does_not_wait_for_the_upload_behind_it():
+    sender = ResumableStream()
+    outgoing = sender.connect(0, 1)
+    (notice,) = wire.notice(wire.Step.COMPUTED, "task")
+    sender.send([notice, memoryview(bytes(10**6))])
+    assert next(outgoing)[1 + frames.POSITION.size :] == notice
+    assert len(next(outgoing)) > 1000
