@@ -22,16 +22,14 @@ _SMALL = 4096
 _MOST_COMPARED = 16  # arrays of one size that begin and end alike, in the search for ties
 
 
-def is_buffer(name: str, array: np.ndarray) -> bool:
-    """Whether an array is a count or a statistic, and not a trained weight.
+def is_statistic(name: str, array: np.ndarray) -> bool:
+    """Whether an array is known to be a count or a statistic, and not a trained weight."""
+    return array.dtype.kind != "f" or name.endswith(_STATISTICS)
 
-    In a model given as a bare list the names say nothing, so every vector is taken for one.
-    """
-    return (
-        array.dtype.kind != "f"
-        or name.endswith(_STATISTICS)
-        or (name.isdigit() and array.ndim <= 1)
-    )
+
+def is_buffer(name: str, array: np.ndarray) -> bool:
+    """Whether it may be one. In a model given as a bare list, any vector may."""
+    return is_statistic(name, array) or (name.isdigit() and array.ndim <= 1)
 
 
 def weights(model: Arrays) -> Arrays:

@@ -68,7 +68,7 @@ class TrainingConfig(Settings):
         120, gt=0, description="How long to wait for clients before the run fails."
     )
     max_norm_ratio: float = Field(
-        50, gt=1, description="Refuse an update this many times larger than the usual one."
+        300, gt=1, description="Refuse an update this many times larger than the usual one."
     )
     max_examples_ratio: float = Field(
         100_000, gt=1, description="Refuse a sample count this many times the usual one."

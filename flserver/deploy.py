@@ -104,9 +104,8 @@ def start(
             grid = _greeted(stack.enter_context(SuperLinkGrid(grid, server_address)), grid, config)
         link = ControllerLink(remote, server_address, grid.now)
         run = Training(grid, app, method, config, link, store)
-        if is_new:
-            evaluate(0, initial_arrays)
-        trained = run.run(lambda: {"backend": backend})
+        first_scores = evaluate(0, initial_arrays) if is_new else None
+        trained = run.run(lambda: {"backend": backend}, first_scores)
     if link.rounds_unrouted:
         log.warning("the controller routed nobody in %d of the rounds", link.rounds_unrouted)
     result.arrays, result.train_metrics_clientapp = trained.arrays, trained.train_metrics

@@ -104,9 +104,12 @@ class RoundLoop:
         if self._goes_on(number):
             self._await_clients(self._config.min_clients, settle_for_one=bool(past))
         self._origin_s = self._grid.now() - self._end_s
-        while self._goes_on(number):
-            number += 1
-            self._run_round(number)
+        try:
+            while self._goes_on(number):
+                number += 1
+                self._run_round(number)
+        finally:  # A finished round is kept, and with it the privacy budget that it spent.
+            self._record()
         self._recorder.settle()
 
     def _is_last(self, number: int) -> bool:
@@ -138,7 +141,6 @@ class RoundLoop:
             if ready >= count or (left_s <= 0 and ready and settle_for_one):
                 return
             if left_s <= 0:
-                self._record()
                 raise RunError(
                     f"{ready} of the {count} clients needed are there and answering after "
                     f"{self._config.client_wait_s:g} s (training.client_wait_s)"
@@ -149,7 +151,7 @@ class RoundLoop:
         method, tally = self._method, Tally()
         self._exchange.tally = tally
         while True:
-            method.round = Round(number, last=self._config.rounds)
+            method.round_in_progress = Round(number, last=self._config.rounds)
             earlier, undone = len(tally.ended), self.steps_undone
             plan = self._train()
             self._record()  # Before the strategy aggregates again.
@@ -159,19 +161,23 @@ class RoundLoop:
             if self.steps_undone != undone:
                 tally.drop_merged(earlier)
                 continue
-            if method.round.received:
+            if method.round_in_progress.received:
                 method.merge()
                 self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
-            if not (method.round.received and method.another_exchange()):
+            if not (method.round_in_progress.received and method.another_exchange()):
                 break
         stage1 = method.stage1
-        if stage1.names is None and stage1.is_stock() and tally.names:
+        if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]
         self._finish(plan)
 
     def _finish(self, plan: Plan) -> None:
         """Hand the round to the sites to evaluate, and then to the recorder."""
-        method, tally, number = self._method, self._exchange.tally, self._method.round.number
+        method, tally, number = (
+            self._method,
+            self._exchange.tally,
+            self._method.round_in_progress.number,
+        )
         start_s, self._end_s = self._end_s, self._now()
         times_s = round(self._end_s, 6), round(self._end_s - start_s, 6)
         counts = len(plan.sync), len(plan.forecasts) - len(plan.sync), tally.merged_late
@@ -200,7 +206,11 @@ class RoundLoop:
 
     def _train(self) -> Plan:
         """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes."""
-        exchange, tally, round_ = self._exchange, self._exchange.tally, self._method.round
+        exchange, tally, round_ = (
+            self._exchange,
+            self._exchange.tally,
+            self._method.round_in_progress,
+        )
         self._await_clients(1)
         for attempt in range(FRUITLESS_TRIES):
             orders, plan = self._orders(attempt), _NO_PLAN
@@ -228,7 +238,6 @@ class RoundLoop:
             exchange.judge()
             if round_.received:
                 return plan
-        self._record()
         raise RunError(f"round {round_.number} got no usable update: {tally.last_fault}")
 
     def _pause(self, seconds: float) -> None:
@@ -239,7 +248,7 @@ class RoundLoop:
 
     def _orders(self, attempt: int) -> dict[str, Order] | None:
         """The strategy's message for each client that it picks; None if it wants no training."""
-        method, number = self._method, self._method.round.number
+        method, number = self._method, self._method.round_in_progress.number
         for name, array in method.model.items():  # One copy is then both the model and its record.
             method.model[name] = as_view(array)
         self._channel.publish(method.stage1.shared_part(method.model))

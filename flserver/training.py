@@ -103,7 +103,6 @@ class Training:
         evaluate, on_round = app.evaluate_fn, app.on_round
         self._recorder = Recorder(
             config,
-            stage1.examples_key,
             evaluate and (lambda number, model: evaluate(number, self._record(model))),
             on_round and (lambda row, model, metrics: on_round(row, self._record(model), metrics)),
             store,
@@ -124,12 +123,14 @@ class Training:
     def _record(self, model: Arrays) -> ArrayRecord:
         return to_bfloat16(to_record(model), self._bfloat16)
 
-    def run(self, facts: Callable[[], dict[str, Any]] = dict) -> TrainingResult:
+    def run(
+        self, facts: Callable[[], dict[str, Any]] = dict, first_scores: MetricRecord | None = None
+    ) -> TrainingResult:
         """Train. What `facts` gives at the end is added to the summary."""
         recorder, loop = self._recorder, self._loop
         try:
             with prometheus.served(self._config.metrics_port), closing(recorder):
-                recorder.begin()
+                recorder.begin(first_scores)
                 loop.run()
                 figures = {
                     "codec": self._codec.used,

@@ -26,6 +26,7 @@ FREE_ON_RESUME = (
     "training.monitor_goal",
     "training.patience",
     "training.max_time_s",
+    "training.max_norm_ratio",
     "training.max_examples_ratio",
     "training.deadline_s",
     "training.min_clients",

@@ -111,6 +111,9 @@ SEEN = {
         data.cifar, dirichlet(35, 0.5), CNN_BN, adam(0.001), 20
     ),
     "BERT whole, Adam 0.0003, 3 alike": App(data.docstrings, equal(3), Transformer, adam(3e-4), 8),
+    "GRU, SGD 0.3, 8 unequal, 2 slow": App(
+        data.digits, dirichlet(8, 0.5), Recurrent, sgd(0.3), 25, slow=2
+    ),
 }
 UNSEEN = {
     "BERT LoRA, Adam 0.003, 6 unequal": App(
@@ -128,8 +131,11 @@ UNSEEN = {
         epochs=3,
         strategy=partial(FedAvgM, server_momentum=0.5),
     ),
-    "GRU, SGD 0.3, 8 unequal, 2 slow": App(
-        data.digits, dirichlet(8, 0.5), Recurrent, sgd(0.3), 25, slow=2
+    "GRU, Adam 0.02, 12 skewed, 3 slow": App(
+        data.digits, by_target(12, 3), Recurrent, adam(0.02), 20, slow=3
+    ),
+    "CNN, SGD 0.05, 2 epochs, 6 alike, 1 slow": App(
+        data.digit_images, equal(6), lenet, sgd(0.05), 15, epochs=2, slow=1
     ),
     "MLP, SGD 0.05, half of 30 sampled, FedAdam": App(
         data.digits,

@@ -1,5 +1,6 @@
 """Policies for late updates: what becomes of a client that a round does not wait for."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from statistics import median_low
@@ -17,6 +18,9 @@ from flserver.update import Update
 SLOW = 1.2
 #: The most data that may be left behind, as a share of all.
 MOST_DATA_BEHIND = 0.4
+#: A client's task was unlike its last if its change grew this much, or this share more of an
+#: array is zero.
+JUMP, NEW_ZEROS = 4.0, 0.02
 
 
 class DropLate:
@@ -26,6 +30,10 @@ class DropLate:
         if not update.late:
             aggregator.add(update)
         return not update.late
+
+    def is_surprise(self, update: Update) -> bool:
+        """Whether an update shows that the round must wait for the clients it left behind."""
+        return False
 
     def merge(self, model: Arrays, aggregator: Aggregator, round_: Round) -> Arrays:
         return aggregator.step(model, round_)
@@ -76,11 +84,18 @@ class _Latest:
     update: Update
     #: The share of a move of the model by which this client's change then falls. None if unknown.
     pull: float | None = None
+    #: How far the stand-in was from this update, as a share of its change.
+    error: float = math.inf
 
     def followed_by(self, update: Update) -> "_Latest":
         moves = _moves(self.update.base, update.base)
         fall = _share_of(moves, self.update.change) - _share_of(moves, update.change)
-        return _Latest(update, min(max(fall, 0.0), 1.0))
+        pull = min(max(fall, 0.0), 1.0)
+        missed = (
+            self.update.change[n] - pull * move - update.change[n] for n, move in moves.items()
+        )
+        size = arrays.norm(update.change[name] for name in moves)
+        return _Latest(update, pull, arrays.norm(missed) / size if size else 0.0)
 
     def from_model(self, model: Arrays) -> Update:
         """The update that the client would be expected to make of `model`."""
@@ -119,9 +134,26 @@ class ReuseLatest(DropLate):
         self._latest: dict[str, _Latest] = {}
         #: For each client heard in this round: its task's seconds, and its examples.
         self._heard: dict[str, tuple[float, float]] = {}
+        #: Of each client's last update: its norm, and each array's share of zeros.
+        self._shapes: dict[str, tuple[float, dict[str, float]]] = {}
 
-    def can_stand_in(self) -> Collection[str]:
-        return [client for client, latest in self._latest.items() if latest.pull is not None]
+    def can_stand_in(self, most_error: float) -> Collection[str]:
+        return [client for client, latest in self._latest.items() if latest.error < most_error]
+
+    def is_surprise(self, update: Update) -> bool:
+        """An app may do something once, such as prune in round 5. No old update stands for that."""
+        if not self._latest:
+            self._shapes = {}
+            return False
+        moves = arrays.weights(update.change)
+        size = math.hypot(*(arrays.norm([move]) for move in moves.values()))
+        zeros = {
+            n: float(np.mean(move == -update.base[n])) for n, move in moves.items() if move.size
+        }
+        last_size, last_zeros = self._shapes.get(update.client, (size, zeros))
+        self._shapes[update.client] = size, zeros
+        pruned = any(share > last_zeros.get(name, 1) + NEW_ZEROS for name, share in zeros.items())
+        return pruned or size > JUMP * last_size > 0
 
     def _is_slow(self, update: Update) -> bool:
         if update.held or not self._heard:

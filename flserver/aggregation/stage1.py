@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
+from flcommon.codecs import NONE
 from flcommon.records import from_record, to_record
 from flserver.aggregation.strategy import is_inherited, layers_of
 from flserver.aggregation.structure import keep_structure
@@ -22,8 +23,9 @@ from flserver.update import Update
 
 log = logging.getLogger(__name__)
 
+_ADAPTIVE = (stock.FedAdam, stock.FedAdagrad, stock.FedYogi)
 #: These step past the clients' mean, which would drive a variance below zero.
-_OPTIMISERS = (stock.FedAvgM, stock.FedAdam, stock.FedAdagrad, stock.FedYogi, stock.QFedAvg)
+_OPTIMISERS = (stock.FedAvgM, stock.QFedAvg, *_ADAPTIVE)
 #: An aggregate this near to the clients' mean, as a share of its change, is that mean.
 _NEAR = 1e-2
 
@@ -44,7 +46,7 @@ class Stage1:
     ) -> None:
         self.strategy, self.chosen_by_user = strategy, chosen_by_user
         self._layers = layers_of(strategy)
-        self._config = ConfigRecord() if config is None else config
+        self.config = ConfigRecord() if config is None else config
         self.examples_key: str = getattr(self._layers[-1], "weighted_by_key", "num-examples")
         #: Whether it aggregates by Flower's own weighted mean, which can be summed as updates come.
         self.is_plain_mean = is_inherited(strategy, "aggregate_train", stock.FedAvg)
@@ -71,6 +73,14 @@ class Stage1:
     def _is_optimiser(self) -> bool:
         return is_inherited(self.strategy, "aggregate_train", *_OPTIMISERS)
 
+    @property
+    def coarsest_codec(self) -> str:
+        """The most that `auto` may take. An adaptive step magnifies the error of small changes."""
+        if any(isinstance(layer, _ADAPTIVE) for layer in self._layers):
+            return NONE
+        is_linear = self.acts_as_mean or isinstance(self.strategy, stock.FedAvgM)
+        return "int4" if is_linear else "int8"
+
     def codec(self, asked: str | None, default: str) -> str:
         """The codec of uploads."""
         return asked or default
@@ -84,14 +94,14 @@ class Stage1:
     ) -> list[Message]:
         """This round's tasks. A round that asks again starts from the config that it found."""
         if number == self._round:
-            self._config.clear()
-            self._config.update(self._config_before)
-        self._round, self._config_before = number, copy.deepcopy(dict(self._config))
+            self.config.clear()
+            self.config.update(self._config_before)
+        self._round, self._config_before = number, copy.deepcopy(dict(self.config))
         for layer in self._layers:
             if isinstance(layer, stock.FedAvgM):
                 layer.current_arrays = model  # It would step from its own copy and lose stage 2.
         with _seeded(seed):
-            tasks = list(self.strategy.configure_train(number, model, self._config, grid))
+            tasks = list(self.strategy.configure_train(number, model, self.config, grid))
         before, self._kinds = self._kinds, set(map(_kind, tasks))
         self.repeats_tasks = self._kinds <= before
         return tasks
@@ -113,6 +123,8 @@ class Stage1:
         except ValueError as error:
             raise RunError(f"the strategy's aggregate does not fit the model: {error}") from error
         self.acts_as_mean &= self.is_plain_mean or _is_near(result, mean, model)
+        # Further arrays, such as SCAFFOLD's controls, go into state that the mean does not show.
+        self.acts_as_mean &= not any(u.reply and u.reply.content.array_records for u in updates)
         if mean and self._is_optimiser():
             result = keep_structure(result, mean)
         for name, array in result.items():
@@ -153,7 +165,7 @@ class Stage1:
         ]
 
     def _holders(self) -> list[Any]:
-        return [self._config, *map(vars, self._layers)]
+        return [self.config, *map(vars, self._layers)]
 
     def state(self) -> dict[str, Any]:
         """Each layer's arrays, such as its moments, and the numbers that the run has changed."""
@@ -208,9 +220,10 @@ def _mean(models: Sequence[Arrays], updates: Sequence[Update]) -> Arrays | None:
 def _is_near(result: Arrays, mean: Arrays | None, base: Arrays) -> bool:
     if mean is None or mean.keys() != result.keys():
         return False
-    names = arrays.weights(mean)
+    names = [name for name, array in mean.items() if not arrays.is_statistic(name, array)]
+    finite = arrays.finite_part
     gap, change = (
-        arrays.norm(arrays.difference(name, mean[name], other[name]) for name in names)
+        arrays.norm(finite(other[name]) - finite(mean[name]) for name in names)
         for other in (result, base)
     )
     return gap <= _NEAR * change
@@ -219,10 +232,11 @@ def _is_near(result: Arrays, mean: Arrays | None, base: Arrays) -> bool:
 def _is_state(name: str, value: Any) -> bool:
     if name == "current_arrays":
         return False
-    if isinstance(value, dict | list):
-        items = list(value.values()) if isinstance(value, dict) else value
-        return bool(items) and all(isinstance(item, np.ndarray | np.generic) for item in items)
-    return isinstance(value, np.ndarray)
+    if isinstance(value, dict):
+        return all(isinstance(key, str) for key in value) and _is_state(name, list(value.values()))
+    items = value if isinstance(value, list) else [value] * isinstance(value, np.ndarray)
+    is_array = [isinstance(item, np.ndarray | np.generic) for item in items]
+    return bool(items) and all(is_array) and all(item.dtype.kind in "fiub" for item in items)
 
 
 def common_metrics(all_metrics: Sequence[Mapping[str, Any]]) -> list[MetricRecord]:

@@ -26,11 +26,11 @@ def may_step_past(name: str, mean: np.ndarray) -> bool:
 
 
 def keep_structure(stepped: Arrays, mean: Arrays) -> Arrays:
-    """`stepped`, with the buffers, zeros, infinite values, signs and ties of `mean`."""
+    """`stepped`, with the statistics, zeros, infinite values, signs and ties of `mean`."""
     kept = {}
     for name, plain in mean.items():
         new = stepped[name]
-        if new is plain or arrays.is_buffer(name, plain):
+        if new is plain or arrays.is_statistic(name, plain):
             kept[name] = plain
         else:
             kept[name] = keep_entries(new, plain)

@@ -82,11 +82,12 @@ class Exchange:
 
     def run(self, orders: Mapping[str, Order], plan: Plan, stopped: Callable[[], bool]) -> None:
         """Train until the method has what it waits for, the deadline passes or the run stops."""
-        method, round_, began_s = self._method, self._method.round, self._now()
+        method, round_, began_s = self._method, self._method.round_in_progress, self._now()
         self._longest_s = max(forecast.completion_s for forecast in plan.forecasts.values())
         round_.clients, round_.waiting = list(orders), set(plan.sync)
         round_.left_behind = plan.left_behind
         round_.served &= set(self._dispatcher.tasks)  # A task of an earlier try is this round's.
+        self._gate.begin_round()
         self.clients.schedule({client: began_s + s for client, s in plan.delays_s.items()})
         fallbacks = self._grid.fallbacks
         self._give_tasks(orders, plan, first=True)
@@ -120,7 +121,7 @@ class Exchange:
         self._grid.wait(min(max(longest_s, 0.0), math.inf if self._grid.virtual else _POLL_S))
 
     def _update_round(self) -> None:
-        round_ = self._method.round
+        round_ = self._method.round_in_progress
         round_.now_s = self._now()
         tasks = self._dispatcher.tasks
         round_.in_flight = {c: round_.number - task.row.round for c, task in tasks.items()}
@@ -130,7 +131,7 @@ class Exchange:
 
         Only the `first` tasks of an exchange start together, and so can use its trees.
         """
-        method, round_, clients = self._method, self._method.round, self.clients
+        method, round_, clients = self._method, self._method.round_in_progress, self.clients
         self._update_round()
         clients.release_due(round_.now_s + INSTANT_S)
         idle = [client for client in orders if clients[client] is State.IDLE]
@@ -167,14 +168,17 @@ class Exchange:
             age = (self._now() - task.row.start_s) / self.deadline_s
             if age >= ABANDON_AFTER:
                 self._fail(self._dispatcher.abandon(client))
-            elif age >= 1 or client in self._method.round.waiting:
+            elif age >= 1 or client in self._method.round_in_progress.waiting:
                 self.clients[client] = State.OVERDUE
         self._update_round()
 
     def collect(self) -> None:
         """Take what has arrived."""
+        self._update_round()
         method = self._method
-        for ended in self._dispatcher.collect(method.round.number, method.model, method.version):
+        for ended in self._dispatcher.collect(
+            method.round_in_progress.number, method.model, method.version
+        ):
             self._take(ended)
             del ended  # Or its change is kept while the next is decoded.
         if not self.clients.which(State.TRAINING):
@@ -190,7 +194,7 @@ class Exchange:
             return
         self._longest_s = max(self._longest_s, ended.update.took_s)
         if not ended.update.staleness:
-            self._method.round.waiting.discard(ended.row.client)
+            self._method.round_in_progress.waiting.discard(ended.row.client)
         self.clients[ended.row.client] = State.AT_GATE
         self._gate.waiting.append(ended)
         if self._gate.has_quorum():
@@ -233,11 +237,11 @@ class Exchange:
             else:
                 self._dispatcher.fetch_held(task, update)
                 self.clients[update.client] = State.TRAINING
-                self._method.round.waiting.add(update.client)
+                self._method.round_in_progress.waiting.add(update.client)
         self._update_round()
 
     def _receive(self, row: TaskRow, update: Update) -> None:
-        method, round_, tally = self._method, self._method.round, self.tally
+        method, round_, tally = self._method, self._method.round_in_progress, self.tally
         self.clients[update.client] = State.IDLE
         self._on_update(row, update.took_s, method.passes(update.client))
         self._grid.charge_merge(sum(update.base[name].nbytes for name in update.change))
@@ -253,7 +257,7 @@ class Exchange:
 
     def _fail(self, ended: EndedTask) -> None:
         """Close a task that gave no usable update."""
-        row, tally, round_ = ended.row, self.tally, self._method.round
+        row, tally, round_ = ended.row, self.tally, self._method.round_in_progress
         what = "update is refused" if row.outcome == "refused" else "task failed"
         tally.last_fault = f"{row.client}'s {what}: {ended.fault}"
         log.warning("round %d: %s", round_.number, tally.last_fault)

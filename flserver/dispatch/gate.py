@@ -83,15 +83,22 @@ def _malformed(update: Update) -> str | None:
 
 
 class Gate:
-    """With `alike`, an update must have the arrays that most others have."""
+    """With `alike`, an update must have the arrays that most others of its round have."""
 
     def __init__(self, config: TrainingConfig, alike: bool) -> None:
         self._config, self._alike = config, alike
         self._usual: dict[str, _Size] = {}
+        self._names: dict[str, frozenset[str]] = {}  # of this round's updates
         self.waiting: list[EndedTask] = []
 
+    def begin_round(self) -> None:
+        self._names = {}
+
     def has_quorum(self) -> bool:
-        return len(self._usual) + len(self.waiting) >= QUORUM
+        """An update with fewer arrays than before also waits, to see whether all have fewer."""
+        sent = [set(ended.update.sent) for ended in self.waiting if ended.update]
+        has_fewer = any(names < peer.names for names in sent for peer in self._usual.values())
+        return len(self._names if has_fewer else self._usual) + len(self.waiting) >= QUORUM
 
     def judge_waiting(self) -> list[tuple[EndedTask, str | None]]:
         """Each waiting update with the reason why it is refused, or None.
@@ -104,6 +111,7 @@ class Gate:
         faults = [_malformed(update) for update in updates]
         news = {u.client: _size(u) for u, fault in zip(updates, faults, strict=True) if not fault}
         peers = list((self._usual if len(self._usual) >= QUORUM else news | self._usual).values())
+        self._names |= {client: size.names for client, size in news.items()}
         others = [(client, size) for client, size in self._usual.items() if client not in news]
         self._usual = dict([*others, *news.items()][-_RECENT:])
         return [
@@ -112,7 +120,7 @@ class Gate:
         ]
 
     def _unusual(self, update: Update, size: _Size, peers: Sequence[_Size]) -> str | None:
-        votes = Counter(peer.names for peer in peers)
+        votes = Counter(self._names.values())
         missing = max(votes, key=lambda names: (votes[names], len(names))) - size.names
         if missing and self._alike:
             return f"array {min(missing)!r} is missing, which the other clients send"

@@ -77,8 +77,7 @@ class Method(ABC):
         self.version = 0
         self.options = options
         self.stage1 = stage1
-        #: The round in progress.
-        self.round = Round(0)
+        self.round_in_progress = Round(0)
 
     @property
     def must_wait_for_all(self) -> bool:

@@ -25,7 +25,9 @@ class Composed(Method):
         self.short_tasks: ShortTasks | None = None
 
     def pace(self, forecasts: Mapping[str, Forecast]) -> bool:
-        if changed := bool(self.short_tasks and self.short_tasks.plan(forecasts, self.round)):
+        if changed := bool(
+            self.short_tasks and self.short_tasks.plan(forecasts, self.round_in_progress)
+        ):
             self.aggregator.forget_sizes()
         return changed
 
@@ -35,7 +37,7 @@ class Composed(Method):
     def split(self, forecasts: Mapping[str, Forecast]) -> Split:
         if self.short_tasks and self.short_tasks.count > 1:  # They arrive together.
             return super().split(forecasts)
-        return self.splitter.split(forecasts, self.round)
+        return self.splitter.split(forecasts, self.round_in_progress)
 
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         chosen = super().assign(idle, round_)
@@ -49,6 +51,8 @@ class Composed(Method):
 
     def receive(self, update: Update, round_: Round) -> bool:
         update = replace(update, examples=self.weight(update))
+        if self.late.is_surprise(update) and not update.staleness:
+            round_.waiting |= round_.left_behind & round_.in_flight.keys()
         if taken := self.late.receive(update, self.aggregator):
             self.splitter.received(update)
         return taken
@@ -57,13 +61,13 @@ class Composed(Method):
         return self.splitter.finished(round_)
 
     def undo(self) -> bool:
-        if earlier := self.aggregator.undo(self.round):
+        if earlier := self.aggregator.undo(self.round_in_progress):
             self.late.discard()
             self.publish(earlier)
         return bool(earlier)
 
     def merge(self) -> None:
-        self.publish(self.late.merge(self.model, self.aggregator, self.round))
+        self.publish(self.late.merge(self.model, self.aggregator, self.round_in_progress))
         self.splitter.merged(self.model)
 
     def result(self) -> Arrays:

@@ -1,5 +1,6 @@
 """Our method: staggered coded transfers, a split only where it pays, and a long server step."""
 
+import math
 from collections.abc import Collection, Mapping
 from statistics import median_low
 from typing import Any
@@ -19,6 +20,9 @@ from hybridflow_utils.settings import Settings
 #: A client that computes this many times as long as the median uploads direct, since only a
 #: client whose own update the server has can be left behind.
 STRAGGLER = 1.5
+#: Under a user's strategy no long step makes up for a poor stand-in, so a client is left behind
+#: only while its last update foretold its next within this share of the change.
+MOST_ERROR = 0.4
 
 
 class TunedOptions(Settings):
@@ -42,15 +46,19 @@ class Tuned(Composed):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.staggers, self.relays = self.options.stagger, self.options.relay
-        late = self.late = ReuseLatest()
+        self.late = self._reuse = ReuseLatest()
         if self.options.split:
-            # An update cannot stand in for a task with other settings, such as a lower rate.
-            self.splitter = SplitWhereItPays(
-                lambda: late.can_stand_in() if self.stage1.repeats_tasks else ()
-            )
+            self.splitter = SplitWhereItPays(self._may_leave)
         if not self.stage1.chosen_by_user:
             self.aggregator = LongStep(self.stage1, self.options)
-            self.short_tasks = ShortTasks() if self.options.short_tasks else None
+            # An app with `local-steps` of its own may start its data anew in every task.
+            if self.options.short_tasks and "local-steps" not in self.stage1.config:
+                self.short_tasks = ShortTasks()
+
+    def _may_leave(self) -> Collection[str]:
+        if not self.stage1.repeats_tasks:  # An update cannot stand in for, say, a lower rate.
+            return ()
+        return self._reuse.can_stand_in(MOST_ERROR if self.stage1.chosen_by_user else math.inf)
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
         is_mean = isinstance(self.aggregator, RunningMean) and not self.stage1.is_private

@@ -27,11 +27,11 @@ class CodecChoice:
         """The upload codec, or the coarsest that `auto` has taken."""
         return self._hardest if self._upload == AUTO else self._upload
 
-    def apply(self, last_round: bool) -> None:
-        """Set the channel. The last round's rounding is never made up for, so it is the finest."""
-        level = self._level or NONE
-        if last_round:
-            level = min(level, _LEVELS[1], key=_LEVELS.index)
+    def apply(self, last_round: bool, coarsest: str = _LEVELS[-1]) -> None:
+        """Set the channel. The last round's rounding is never made up for, so it is fine."""
+        level = min(
+            self._level or NONE, coarsest, _LEVELS[1 if last_round else -1], key=_LEVELS.index
+        )
         self._hardest = max(self._hardest, level, key=_LEVELS.index)
         download, upload = (
             Compression(level, careful=True) if name == AUTO else Compression(name)

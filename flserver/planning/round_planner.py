@@ -67,13 +67,14 @@ class RoundPlanner:
 
     def plan(self, sites: Mapping[str, Site], overdue: Collection[str], now_s: float) -> Plan:
         """Plan the method's round for the clients at `sites`, and choose its codec."""
-        round_ = self._method.round
+        round_ = self._method.round_in_progress
         self.past_times.keep(sites)
-        self._codec.apply(round_.number == round_.last)
+        bounds = round_.number == round_.last, self._method.stage1.coarsest_codec
+        self._codec.apply(*bounds)
         forecasts, reply, costs = self._forecast(sites, now_s)
         waited_for = [cost for client, cost in costs.items() if client not in self._left_behind]
         changed = self._codec.revise(waited_for, self._dispatcher.wire_scale)
-        self._codec.apply(round_.number == round_.last)
+        self._codec.apply(*bounds)
         if changed:
             forecasts, reply, _ = self._forecast(sites, now_s)
         if self._method.pace(forecasts):
@@ -128,7 +129,7 @@ class RoundPlanner:
         summed = len(together.keys() & method.summable(forecasts)) if relays else 0
         summand_bytes = on_wire(self._channel.summand_bytes(summed)) if summed > 1 else 0
         reply = self._controller.estimate(
-            method.round.number,
+            method.round_in_progress.number,
             clients=routed,
             model_bytes=usual_bytes,
             upload_bytes=upload_bytes,

@@ -17,8 +17,8 @@ MOST_LOSS_GROWTH = 100.0
 
 
 class Monitor:
-    def __init__(self, config: TrainingConfig, examples_key: str) -> None:
-        self._config, self._examples_key = config, examples_key
+    def __init__(self, config: TrainingConfig) -> None:
+        self._config = config
         #: The source and name of the metric, once a round has shown it.
         self.metric: tuple[str, str] | None = None
         self.best_round: int | None = None
@@ -26,7 +26,6 @@ class Monitor:
         self.time_to_target_s: float | None = None
         self._values: list[float] = []
         self._since_best = 0
-        self._sites: dict[str, dict[str, MetricRow]] = {}  # each site's latest rows, by name
         self._losses: dict[tuple[str, str], tuple[float, float]] = {}  # the first and the last
 
     @property
@@ -34,21 +33,23 @@ class Monitor:
         out_of_patience = self._since_best >= (self._config.patience or math.inf)
         return out_of_patience or self.time_to_target_s is not None
 
-    def observe(self, number: int, end_s: float, rows: Sequence[MetricRow]) -> bool:
-        """Take the rows that came with a round. Return whether its model is the best so far."""
-        whole = {}
+    def watch_losses(self, rows: Sequence[MetricRow]) -> None:
         for row in rows:
-            if row.source not in (SERVER, ALL_SITES):
-                self._sites.setdefault(row.source, {})[row.name] = row
-            elif "loss" in row.name.lower():
+            if row.source in (SERVER, ALL_SITES) and _LOWER_IS_BETTER.search(row.name):
                 first, _ = self._losses.get((row.source, row.name), (row.value, 0))
                 self._losses[row.source, row.name] = first, row.value
-            if row.round == number:
-                whole[row.source, row.name] = row.value
-        self.metric = self.metric or self._choose(list(whole))
-        if self.metric not in whole or self.metric is None:
+
+    def observe(self, number: int, end_s: float, rows: Sequence[MetricRow], full: bool) -> bool:
+        """Take the rows that came with a round. Return whether its model is the best so far.
+
+        `full` says that every source of metrics has had its turn.
+        """
+        self.watch_losses(rows)
+        own = {(row.source, row.name): row.value for row in rows if row.round == number}
+        self.metric = self.metric or self._choose(list(own), full)
+        if self.metric is None or self.metric not in own:
             return False
-        value = self._with_absent_sites(number, whole[self.metric], *self.metric)
+        value = own[self.metric]
         goal = self._config.monitor_goal or (
             "min" if _LOWER_IS_BETTER.search(self.metric[1]) else ""
         )
@@ -67,18 +68,7 @@ class Monitor:
             self.best_round, self.best_value, self._since_best = number, value, 0
         return self.best_round == number
 
-    def _with_absent_sites(self, number: int, value: float, source: str, name: str) -> float:
-        """A site that did not evaluate this round counts with its latest value.
-
-        Otherwise a round would look better or worse for who happened to answer.
-        """
-        sites = [s for s in self._sites.values() if name in s and self._examples_key in s]
-        if source != ALL_SITES or all(site[name].round == number for site in sites):
-            return value
-        weights = [site[self._examples_key].value for site in sites]
-        return fmean([site[name].value for site in sites], weights) if sum(weights) > 0 else value
-
-    def _choose(self, present: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+    def _choose(self, present: Sequence[tuple[str, str]], full: bool) -> tuple[str, str] | None:
         """The server's metric goes before the sites', and an evaluation's before training's."""
         config = self._config
         overall = [
@@ -88,7 +78,8 @@ class Monitor:
         if wanted := config.monitor:
             found = [metric for metric in evaluated if metric[1] == wanted]
             found += [metric for metric in present if "/".join(metric) == wanted]
-            found += [metric for metric in overall if metric[1] in (wanted, TRAINING + wanted)]
+            found += [metric for metric in overall if metric[1] == wanted]
+            found += [metric for metric in overall if full and metric[1] == TRAINING + wanted]
         else:
             words = ("acc",) if config.target_accuracy else ("acc", "loss")
             found = [metric for metric in evaluated if metric[1] == "accuracy"]
@@ -98,6 +89,9 @@ class Monitor:
     def require_metric(self, rows: Sequence[MetricRow]) -> None:
         """Raise RunError if a setting needs the metric, and a full evaluation has not shown it."""
         config = self._config
+        name = (config.monitor or "").partition("/")[2]
+        if any(row.name == name and row.round < config.rounds for row in rows):
+            return  # The site that it names may not have been sampled yet.
         if self.metric is None and (config.monitor or config.target_accuracy or config.patience):
             names = sorted({row.name for row in rows if row.source in (SERVER, ALL_SITES)})
             raise RunError(
@@ -106,8 +100,15 @@ class Monitor:
             )
 
     def divergence(self) -> str | None:
-        """What shows that the run has diverged, if its losses do."""
-        for (source, name), (first, last) in self._losses.items():
-            if math.isfinite(first) and not last <= MOST_LOSS_GROWTH * max(abs(first), 1):
-                return f"{source}/{name} went from {first:.3g} to {last:.3g}"
+        """What shows that the run has diverged, if the main loss of any source does.
+
+        The main one is the largest at first. A term that is phased in may grow by any factor.
+        """
+        main = {}
+        for (source, name), (first, last) in sorted(self._losses.items(), key=lambda i: i[1][0]):
+            if math.isfinite(first):
+                main[source, name.startswith(TRAINING)] = f"{source}/{name}", first, last
+        for name, first, last in main.values():
+            if not last <= MOST_LOSS_GROWTH * max(abs(first), 1):
+                return f"{name} went from {first:.3g} to {last:.3g}"
         return None

@@ -61,7 +61,6 @@ class Recorder:
     def __init__(
         self,
         config: TrainingConfig,
-        examples_key: str,
         evaluate: Evaluate | None,
         on_round: OnRound | None,
         store: RunStore | None,
@@ -71,7 +70,7 @@ class Recorder:
         self.rounds: list[RoundRow] = []
         self._config, self._evaluate, self._store = config, evaluate, store
         self._on_round, self._inline = on_round, inline
-        self._monitor = Monitor(config, examples_key)
+        self._monitor = Monitor(config)
         self._totals = Totals()
         self._in_flight: list[TaskRow] = []
         self._first_norm: float | None = None
@@ -89,10 +88,15 @@ class Recorder:
         for metric in self._store.past_metrics():
             latest = max(latest, metric.round)  # A late site's row came with a later round.
             written_in[latest].append(metric)
+        wanted, chosen = state.get("monitor", (None, None))
+        if chosen and wanted == self._config.monitor:
+            self._monitor.metric = tuple(chosen)
         for row in self.rounds:
-            self._monitor.observe(row.round, row.end_s, written_in[row.round])
+            self._monitor.observe(row.round, row.end_s, written_in[row.round], full=False)
 
-    def begin(self) -> None:
+    def begin(self, first_scores: MetricRecord | None) -> None:
+        """`first_scores` are those of the initial model."""
+        self._monitor.watch_losses(metric_rows(0, SERVER, first_scores))
         if self._store:
             self._store.begin()
         self._close_tasks()
@@ -128,7 +132,9 @@ class Recorder:
         row = replace(
             finished.row, accuracy=_score(metrics, "accuracy"), loss=_score(metrics, "loss")
         )
-        is_best = self._monitor.observe(number, row.end_s, rows)
+        has_scores = bool(scores) or not self._evaluate or number == self._config.rounds
+        full = finished.fully_evaluated and has_scores
+        is_best = self._monitor.observe(number, row.end_s, rows, full)
         self.rounds.append(row)
         self.model, self._in_flight = model, finished.in_flight
         self._totals = self._totals.plus(finished.ended)
@@ -145,9 +151,7 @@ class Recorder:
         _log_round(row, rows)
         if self._on_round:
             self._on_round(row, model, metrics)
-        if finished.fully_evaluated and (
-            scores or not self._evaluate or number == self._config.rounds
-        ):
+        if full:
             self._monitor.require_metric(rows)
 
     def _state(self) -> dict[str, Any]:
@@ -156,6 +160,7 @@ class Recorder:
             "totals": vars(self._totals),
             "in_flight": [vars(task) for task in self._in_flight],
             "first_norm": self._first_norm,
+            "monitor": [self._config.monitor, self._monitor.metric],
         }
 
     def _close_tasks(self) -> None:

@@ -1,7 +1,7 @@
 """The strategy's federated evaluation, which runs beside the next round's training."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -30,6 +30,7 @@ class _OpenRound:
     number: int
     #: The sites that were idle, and so should answer soon.
     expected: set[str]
+    picked: Collection[str]
     replies: dict[str, Message] = field(default_factory=dict)
 
 
@@ -48,9 +49,15 @@ class SiteEvaluation:
         self._asked: dict[str, tuple[str, int]] = {}  # by message id: the site and the round
         self._unable: set[str] = set()
         self._rows: list[MetricRow] = []
+        self._latest: dict[str, Message] = {}
         # None until it is known whether the strategy's own code sets anything by the metrics.
-        is_stock = is_inherited(stage1.strategy, "aggregate_evaluate", FedAvg) or stage1.is_private
-        self._steers: bool | None = False if is_stock else None
+        self._steers: bool | None = None
+        evaluating, *training = (
+            not is_inherited(stage1.strategy, step, FedAvg)
+            for step in ("aggregate_evaluate", "configure_train", "aggregate_train")
+        )
+        if not evaluating or any(training):
+            self._steers = evaluating
 
     @property
     def holds_up_training(self) -> bool:
@@ -85,7 +92,9 @@ class SiteEvaluation:
             size = array_bytes(*content.array_records.values())
             self.bytes_sent += round(size * self._grid.wire_scale)
         if contents:
-            self._open = _OpenRound(number, {site for site in contents if not busy(site)})
+            self._open = _OpenRound(
+                number, {site for site in contents if not busy(site)}, orders.keys()
+            )
 
     def is_complete(self) -> bool:
         """Take the replies that have come, and say whether all that are expected are in."""
@@ -97,6 +106,7 @@ class SiteEvaluation:
 
     def _take(self, site: str, number: int, reply: Message) -> None:
         if reply.has_content():
+            self._latest[site] = reply
             self._grid.timing(reply.metadata.reply_to_message_id)
             for metrics in reply.content.metric_records.values():
                 self._rows += metric_rows(number, site_source(site), metrics)
@@ -117,18 +127,27 @@ class SiteEvaluation:
         if closed and closed.replies:
             before = self._stage1.settings()
             try:
-                replies = self._alike([reply for _, reply in sorted(closed.replies.items())])
+                replies = self._alike(self._with_latest(closed))
                 metrics = self._stage1.strategy.aggregate_evaluate(closed.number, replies)
             except Exception as error:
                 log.warning("round %d: the sites' metrics do not add up: %r", closed.number, error)
                 metrics = None
             if self._steers is None or self._stage1.settings() != before:
-                self._steers = self._stage1.settings() != before
+                self._steers = self._steers or self._stage1.settings() != before
             if metrics is not None:
                 self.aggregates[closed.number] = metrics
                 self._rows += metric_rows(closed.number, ALL_SITES, metrics)
         rows, self._rows = self._rows, []
         return rows
+
+    def _with_latest(self, closed: _OpenRound) -> list[Message]:
+        """A site that is still busy counts with its latest reply.
+
+        Otherwise a round would look better or worse for who happened to answer.
+        """
+        busy = {site for site, _ in self._asked.values()}.intersection(closed.picked, self._latest)
+        replies = {site: self._latest[site] for site in busy} | closed.replies
+        return [reply for _, reply in sorted(replies.items())]
 
     def state(self) -> dict[str, Any]:
         return {"bytes_sent": self.bytes_sent}

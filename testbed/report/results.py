@@ -29,7 +29,12 @@ PRECISION = 1e-6
 #: Settings that say how to use the machine or when to stop, and change no round of a run.
 NEUTRAL_KEYS = {
     *("client.workers", "training.rounds", "training.max_time_s", "training.target_accuracy"),
-    *("training.client_wait_s", "training.metrics_port", "training.max_examples_ratio"),
+    *(
+        "training.client_wait_s",
+        "training.metrics_port",
+        "training.max_norm_ratio",
+        "training.max_examples_ratio",
+    ),
     *("controller.listen", "controller.metrics_host", "controller.metrics_port"),
 }
 

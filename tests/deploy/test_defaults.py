@@ -1,5 +1,6 @@
 """On its defaults, `deploy.start` gives a model no worse than stock Flower does."""
 
+import itertools
 import json
 import warnings
 from dataclasses import replace
@@ -7,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord, Message
+from flwr.app import Array, ConfigRecord, Message, MetricRecord
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy
@@ -105,6 +106,42 @@ def test_no_split_for_a_gap_that_is_small_beside_the_whole_round(tmp_path):
     assert ",async," not in (tmp_path / "tasks.csv").read_text()
 
 
+@each_way
+@pytest.mark.parametrize("number", [5, 6, 7, 8])
+def test_a_slow_site_takes_part_in_what_an_app_does_in_one_round_only(way, number):
+    goals = [normal(10, 10, seed=site) for site in range(5)]
+
+    def fit(site, model, config):
+        kept = np.tri(10) if config["server-round"] == number else model["w"] != 0
+        return {"w": toward(goals, 0.1)(site, model, config)[0]["w"] * kept}, {}
+
+    grid = grid_of(fit, [1, 1, 1, 1, 3.5])
+    assert np.array_equal(trained(way, grid, {"w": normal(10, 10)}, 20)["w"] != 0, np.tri(10))
+    assert grid.now() < 0.7 * 20 * 3.5
+
+
+def test_no_reply_with_further_arrays_is_shown_to_a_strategy_twice():
+    class Summing(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            seen.extend(int(reply.content.pop("control")["n"].numpy()) for reply in replies)
+            return super().aggregate_train(server_round, replies)
+
+    def with_control(app):
+        def call(task, context):
+            reply = app(task, context)
+            reply.content["control"] = to_record({"n": np.array(next(numbers))})
+            return reply
+
+        return call
+
+    seen, numbers, fit = [], itertools.count(), toward([normal(4, 4)] * 4)
+    grid = FixedGrid(
+        [FixedSite(with_control(site_app(n, fit)), 1 + 4 * (n == 3)) for n in range(4)]
+    )
+    start("own", grid, {"w": np.zeros((4, 4))}, 12, Summing, evaluate_every=0)
+    assert sorted(seen) == list(range(48))
+
+
 # The long step
 
 
@@ -161,6 +198,18 @@ def test_a_diverged_run_is_no_success(shown_by, tmp_path):
     with pytest.raises(RunError, match=f"diverged.*{shown_by}"):
         start("own", grid_of(fit, [1, 1]), {"w": normal(4, 4)}, 16, out=tmp_path)
     assert not (tmp_path / "summary.json").exists()
+
+
+def test_divergence_goes_by_the_main_loss_from_the_initial_model_on():
+    def run(first, later):
+        def evaluate(number, _):
+            return MetricRecord(later if number else first)
+
+        start("own", grid_of(toward([1, 1]), [1, 1]), {"w": np.zeros(1)}, 3, evaluate_fn=evaluate)
+
+    run({"loss": 2, "kl_loss": 0}, {"loss": 1, "kl_loss": 500})
+    with pytest.raises(RunError, match="diverged: server/mse went from 2 "):
+        run({"mse": 2}, {"mse": 1e9})
 
 
 # The codec
@@ -250,6 +299,18 @@ def test_arrays_that_no_site_returns_become_the_sites_own(way, codec):
     assert model["body"] == pytest.approx(4)
 
 
+@each_way
+@pytest.mark.parametrize(("early", "late"), [("a", "ab"), ("ab", "a")], ids=["thaws", "freezes"])
+def test_the_arrays_that_sites_return_may_change(way, early, late):
+    def fit(site, model, config):
+        names = early if config["server-round"] < 3 else late
+        return {name: model.get(name, np.zeros(2)) + 1 + site for name in names}, {}
+
+    first = {"a": np.zeros(2), "b": np.zeros(2)}
+    ours, stock = (trained(w, grid_of(fit, [1, 1.1, 1.2, 1.3]), first, 5) for w in (way, "stock"))
+    assert {n: list(a) for n, a in ours.items()} == {n: list(a) for n, a in stock.items()}
+
+
 def test_an_array_that_the_model_lacks_is_refused_at_once_by_name():
     grid = grid_of(lambda site, model, _: (model | {"extra": np.ones(2)}, {}), [1, 1])
     with pytest.raises(RunError, match="'extra' is not in the model"):
@@ -303,6 +364,22 @@ def test_no_site_is_left_behind_while_the_strategy_changes_its_config():
     grid, config = grid_of(add_rate, [1, 1, 1, 9], action="adapt"), ConfigRecord({"rate": 1.0})
     model = trained("own", grid, {"w": np.zeros(1)}, 12, Decaying, train_config=config)
     assert model["w"] == pytest.approx(1 - 0.5**12)
+
+
+@pytest.mark.parametrize("name", ["0", "w"])
+def test_a_server_optimiser_steps_as_under_flower_and_keeps_its_odd_attributes(name, tmp_path):
+    def strategy():
+        made = FedAdam()
+        made.classes, made.by_pair = np.array(["cat", "dog"]), {(1, 2): np.ones(1)}
+        return made
+
+    def fit(site, model, _):
+        return {name: model[name] + (normal(9, seed=site) - model[name]) / 50}, {}
+
+    first = {name: normal(9, seed=7)}
+    ours = trained("own", grid_of(fit, [1, 1]), first, 10, strategy, out=tmp_path)
+    stock = trained("stock", grid_of(fit, [1, 1]), first, 10, strategy)
+    np.testing.assert_allclose(ours[name], stock[name], atol=1e-4)
 
 
 def test_a_strategy_may_change_the_model_that_it_sends():

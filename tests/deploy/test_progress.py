@@ -118,7 +118,7 @@ def test_an_absent_site_does_not_make_a_round_look_better(tmp_path):
         return {"loss": 100 * (site == 3) + 1 / float(model["w"][0])}
 
     start("own", grid_of(add_one, [1, 1, 1, 8], evaluate=hard_for_the_slow), ZERO, 20, out=tmp_path)
-    assert min(rows(tmp_path, source="all", name="loss").values()) < 1
+    assert min(rows(tmp_path, source="all", name="loss").values()) == pytest.approx(25 + 1 / 20)
     assert json.loads((tmp_path / "summary.json").read_text())["best_round"] == 20
 
 
@@ -165,3 +165,38 @@ def test_a_strategy_that_steers_by_the_evaluation_gets_it_in_time():
         for way in ("own", "stock")
     )
     assert ours == pytest.approx(stock)
+
+
+def test_a_strategy_that_keeps_its_evaluations_finds_the_last_one():
+    class Keeping(FedAvg):
+        def aggregate_evaluate(self, server_round, replies):
+            kept[server_round] = super().aggregate_evaluate(server_round, replies)
+
+        def configure_train(self, server_round, arrays, config, grid):
+            assert server_round - 1 in kept
+            return super().configure_train(server_round, arrays, config, grid)
+
+    kept = {0: None}
+    start("own", grid(), ZERO, 4, Keeping)
+    assert list(kept) == [0, 1, 2, 3, 4]
+
+
+def test_an_evaluations_metric_goes_before_trainings_of_that_name(tmp_path):
+    def fit(site, model, _):
+        return {"w": model["w"] + 1}, {"mse": -float(model["w"][0])}
+
+    sites = grid_of(fit, [1, 1], evaluate=best_at_four)
+    start("own", sites, ZERO, 12, out=tmp_path, monitor="mse", evaluate_every=2)
+    assert json.loads((tmp_path / "summary.json").read_text())["best_round"] == 4
+
+
+def test_a_round_that_the_sites_still_evaluate_is_kept_when_the_run_fails(tmp_path):
+    class OutOfBudget(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            if server_round == 4:
+                raise LookupError
+            return super().configure_train(server_round, arrays, config, grid)
+
+    with pytest.raises(LookupError):
+        start("own", grid(), ZERO, 9, OutOfBudget, out=tmp_path)
+    assert len((tmp_path / "rounds.csv").read_text().splitlines()) == 1 + 3

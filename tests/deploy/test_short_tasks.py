@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord
 
 from flserver.planning.short_tasks import best_count, parts_that_arrive_together
 from tests.support.numpy_apps import grid_of, start, trained
@@ -79,3 +80,9 @@ def test_a_far_site_computes_less():
     ones = {"near": 1, "far": 1}
     parts = parts_that_arrive_together({"near": 4, "far": 4}, {"near": 0, "far": 2}, ones)
     assert parts == pytest.approx({"near": 1.25, "far": 0.75})
+
+
+def test_an_app_with_local_steps_of_its_own_keeps_them():
+    app, config = Voting(), ConfigRecord({"local-steps": 80})
+    start("none", app.grid, ZERO, 3, evaluate_every=0, train_config=config)
+    assert list(app.steps.values()) == [[80]] * 9
