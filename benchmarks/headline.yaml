@@ -55,6 +55,7 @@ variants:
   no-whitening: {method: tuned, training.options.whiten: false}
   no-averaging: {method: tuned, training.options.average: false}
   no-stagger: {method: tuned, training.options.stagger: false}
+  no-relay: {method: tuned, training.options.relay: false}
   no-split: {method: tuned, training.options.split: false}
   greedy-routes: {method: tuned, controller.scheduler: greedy}
   fedavgm-step: {method: tuned, training.strategy: {name: FedAvgM, args: {server_momentum: 0.9}}}

@@ -2,12 +2,11 @@
 # exchanges in a pass. Use seeds that no result uses.
 extends: e1-medium
 target_from: null
-training: {rounds: 100, max_time_s: 2000}
+training: {rounds: 100, max_time_s: 1600}
 sweep:
   client.learning_rate: [0.01, 0.03]
 variants:
   tuned: {}
   hybridflow: {}
-  diloco-1: &diloco {method: diloco, training.codec: int4}
-  diloco-3: {<<: *diloco, training.options.exchanges: 3}
+  diloco-2: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 2}
   diloco-6: {<<: *diloco, training.options.exchanges: 6}
