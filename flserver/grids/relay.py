@@ -143,11 +143,13 @@ class Root:
         if not (fault := self._add_relayed(upload, holders, orders)):
             self._last_sum = frozenset(holders), relays, route.expected_s
             return Sum(upload.total, frozenset(holders), relayed=True)
-        log.warning("the summands come direct, since %s", fault)
+        reason, suspects = fault
+        log.warning("the summands come direct, since %s", reason)
         self._grid.fallbacks += 1
         direct = self._add_direct(holders, like, timeout_s)
         if len(direct.message_ids) == len(holders):  # Or else a site that is gone explains it.
-            self._suspend(relays, route.expected_s, "a sum that it carried failed")
+            blamed = [member for member in relays if member in suspects] or relays
+            self._suspend(blamed, route.expected_s, "a sum that it carried failed")
         return direct
 
     def _ask(self, member: Member, task_id: str, order: Order) -> str:
@@ -158,8 +160,8 @@ class Root:
 
     def _add_relayed(
         self, upload: Upload, holders: Mapping[str, Member], orders: Mapping[str | None, Order]
-    ) -> str | None:
-        """Fill `upload`, or say what kept it from being filled."""
+    ) -> tuple[str, list[Member]] | None:
+        """Fill `upload`, or say what kept it from being filled, and who may be the cause."""
         grid, began_s = self._grid, self._grid.now()
         self._service.open(upload)
         asked = {self._ask(m, task_id, orders[m.name]): m for task_id, m in holders.items()}
@@ -169,14 +171,14 @@ class Root:
                 for reply in grid.pull_messages(waiting):
                     waiting.remove(answered := reply.metadata.reply_to_message_id)
                     if reply.has_error():
-                        return f"{asked[answered].name} failed: {reply.error.reason}"
+                        return f"{asked[answered].name} failed: {reply.error.reason}", []
                 if not (waiting or upload.unfinished()):
                     return None
-                if gone := [member.name for member in asked.values() if not member.connected()]:
-                    return f"{gone[0]} lost its connection"
+                if gone := [member for member in asked.values() if not member.connected()]:
+                    return f"{gone[0].name} lost its connection", gone
                 due_s = min(upload.order.due_s(*place) for place in _awaited(upload))
                 if grid.now() > began_s + due_s:
-                    return "the relays are too slow"
+                    return "the relays are too slow", [asked[silent] for silent in waiting]
                 grid.wait(_WATCH_S)
         finally:
             upload.closed = True

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import pytest
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 
 from flclient import stream
+from flclient.relay import Relay
 from flcommon import connections, pieces, relay
 from flcommon.credentials import RELAY_NAME, read_identity
 from flcommon.summand import SUMMAND
@@ -265,6 +267,22 @@ def test_summands_come_direct_past_a_crawling_relay(grid, monkeypatch):
     result = grid.add_up(list(task_ids.values()), LIKE, Route(CHAIN, SHORT_S), AMPLE_S)
     assert_sum(result, nodes, task_ids, "abcd")
     assert not result.relayed and grid.fallbacks == 1 and not relays(grid)
+
+
+def test_only_the_silent_relay_is_blamed_for_a_failed_sum(grid, monkeypatch):
+    nodes = join(grid)
+    task_ids, send, thawed = train(grid, nodes), Relay.send_summand, threading.Event()
+
+    def freeze(self, order):
+        if self.name == "b" and not thawed.is_set():
+            until(lambda: grid.fallbacks)
+            thawed.set()
+        return send(self, order)
+
+    monkeypatch.setattr(Relay, "send_summand", freeze)
+    result = grid.add_up(list(task_ids.values()), LIKE, Route(CHAIN, SHORT_S), AMPLE_S)
+    assert_sum(result, nodes, task_ids, "abcd")
+    assert relays(grid) == "ac"
 
 
 def test_a_wrong_sum_can_be_asked_for_again_and_suspends_its_relays(grid, monkeypatch):
