@@ -20,9 +20,25 @@ NAMES = ["hub", "paris", "oslo", "perth"]
 SLOW_MBPS, MODEL_MBIT = 2, 8
 
 
-def train_on_four_gateways(folder):
-    sites, folder = Sites(folder, NAMES, access_mbps=40), Path(folder)
+def train_round_a_slow_route(folder):
+    sites = Sites(folder, NAMES, access_mbps=40)
     sites.slow_route("hub", "perth", SLOW_MBPS)
+    return train(sites, "smartflow", 5)  # It waits for every site, so a round shows the slowest.
+
+
+def train_with_relays(folder):
+    """How many connections each client's machine has accepted."""
+    sites = Sites(folder, NAMES, access_mbps=15)
+    train(sites, "tuned", 3, relays=["paris", "oslo"])
+    accepted = {}
+    for name in NAMES[1:]:
+        with sites.at(name):
+            accepted[name] = json.loads(shell("nstat -asjz"))["kernel"]["TcpPassiveOpens"]
+    return accepted
+
+
+def train(sites, method, rounds, relays=()):
+    folder = sites.folder
     keys.make(folder / "keys", ["10.77.0.1"], NAMES[1:])
     for name in NAMES:
         sites.gateway(name)
@@ -31,16 +47,17 @@ def train_on_four_gateways(folder):
         for name in NAMES[1:]:
             options = ["--server", "10.77.0.1:9092", "--name", name]
             options += ["--keys", folder / "keys" / "sites" / name]
+            options += ["--relay", f"10.77.0.{sites.numbers[name]}:9093"] * (name in relays)
             sites.start(name, "client", "testbed", "client", "tests.gateway.training:app", *options)
         arguments = "10.77.0.1", folder / "keys" / "server", controller.endpoint, folder / "run"
-        server = sites.start("hub", "server", "tests.gateway.training", *arguments)
+        server = sites.start("hub", "server", "tests.gateway.training", *arguments, method, rounds)
         assert server.wait() == 0, sites.log("hub", "server")
         return {f"{a}-{b}": link.capacity_mbps for (a, b), link in controller.links().items()}
 
 
 @pytest.mark.emulation
 def test_four_gateways_train_twice_as_fast_through_a_third_site(tmp_path):
-    capacities = emulation.isolated(train_on_four_gateways, str(tmp_path))
+    capacities = emulation.isolated(train_round_a_slow_route, str(tmp_path))
     run_folder = tmp_path / "run"
     rounds = list(csv.DictReader((run_folder / "rounds.csv").read_text().splitlines()))
     times_s = [float(row["duration_s"]) for row in rounds]
@@ -54,6 +71,12 @@ def test_four_gateways_train_twice_as_fast_through_a_third_site(tmp_path):
     assert all(len(path) > 2 for both in paths[3:] for path in both.values())
     assert min(times_s[3:]) < direct_s / 2
     assert [capacities["1-4"], capacities["4-1"]] == pytest.approx([SLOW_MBPS] * 2, rel=0.5)
+
+
+@pytest.mark.emulation
+def test_sites_behind_gateways_forward_for_each_other(tmp_path):
+    accepted = emulation.isolated(train_with_relays, str(tmp_path))
+    assert accepted["paris"] + accepted["oslo"] > 0 == accepted["perth"]
 
 
 def come_and_go(folder):

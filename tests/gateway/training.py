@@ -17,23 +17,27 @@ def step(message, context):
     return Message(content, reply_to=message)
 
 
-def serve(address, keys, controller, out):
+def serve(address, keys, controller, out, method, rounds):
     from flserver import deploy
     from flserver.grids.stream import StreamGrid
 
     weights = np.random.default_rng(1).random(250_000, np.float32)
     with StreamGrid(f"{address}:9092", Path(keys)) as grid:
-        deploy.start(
+        result = deploy.start(
             None,
             grid,
             ArrayRecord({"w": Array(weights)}),
-            num_rounds=5,
-            method="smartflow",  # It waits for every site, so a round shows the slowest.
+            num_rounds=int(rounds),
+            method=method,
+            codec="none",
             min_clients=3,
             controller=controller,
             server_address=address,
             out=out,
+            evaluate_every=0,
         )
+    assert not grid.fallbacks
+    np.testing.assert_allclose(np.diff(result.arrays["w"].numpy() - weights), 0, atol=1e-3)
 
 
 if __name__ == "__main__":
