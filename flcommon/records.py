@@ -15,6 +15,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 from ml_dtypes import bfloat16
 
+from flcommon import npy
 from flcommon.arrays import Arrays
 
 _MAGIC_BYTES, _PREAMBLE_BYTES = 8, 10  # of the .npy format, version 1
@@ -38,10 +39,8 @@ def from_record(record: ArrayRecord) -> Arrays:
 
 def to_array(values: np.ndarray) -> Array:
     """Flower's form of an array. It takes one copy, or none of a view from `from_array`."""
-    values = np.asarray(values, order="C")
-    header = _make_header(values.shape, values.dtype)
-    data = _viewed_bytes(values, header) or b"".join([header, values.ravel().view(np.uint8).data])
-    return Array(str(values.dtype), values.shape, _STYPE, data)
+    values = np.asarray(values)
+    return Array(str(values.dtype), values.shape, _STYPE, npy.to_bytes(values))
 
 
 def from_array(array: Array, widen: bool = True) -> np.ndarray:
@@ -52,11 +51,6 @@ def from_array(array: Array, widen: bool = True) -> np.ndarray:
     """
     values = _view(array)
     return values.astype(np.float32) if widen and values.dtype == bfloat16 else values
-
-
-def as_view(values: np.ndarray) -> np.ndarray:
-    """The same values as a read-only view of Flower's form, so that a record of it is no copy."""
-    return from_array(to_array(values))
 
 
 def bfloat16_names(record: ArrayRecord) -> list[str]:
@@ -118,17 +112,6 @@ def array_bytes(*records: ArrayRecord) -> int:
     return sum(len(array.data) for record in records for array in record.values())
 
 
-def _viewed_bytes(values: np.ndarray, header: bytes) -> bytes | None:
-    """The .npy bytes of `values`, if it is a view of all their data."""
-    owner: object = values
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if not (isinstance(owner, bytes) and owner.startswith(header)):
-        return None
-    body = np.frombuffer(owner, np.uint8)[len(header) :]
-    return owner if (body.ctypes.data, body.size) == (values.ctypes.data, values.nbytes) else None
-
-
 def _view(array: Array) -> np.ndarray:
     data = array.data
     start = _PREAMBLE_BYTES + int.from_bytes(data[_MAGIC_BYTES:_PREAMBLE_BYTES], "little")
@@ -138,15 +121,6 @@ def _view(array: Array) -> np.ndarray:
     elif dtype.kind not in "fiub":
         raise ValueError(f"an array holds {dtype}, not real numbers")
     return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
-
-
-@lru_cache(maxsize=1024)
-def _make_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
-    header, descr = io.BytesIO(), np.lib.format.dtype_to_descr(dtype)
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": descr, "fortran_order": False, "shape": shape}
-    )
-    return header.getvalue()
 
 
 @lru_cache(maxsize=1024)

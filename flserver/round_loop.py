@@ -8,7 +8,8 @@ from typing import Any, Protocol, cast
 from flwr.serverapp import Grid
 
 from flcommon.arrays import size_bytes
-from flcommon.records import as_view, copy_of
+from flcommon.npy import as_view
+from flcommon.records import copy_of
 from flserver.aggregation.strategy import BoundedGrid
 from flserver.config import TrainingConfig
 from flserver.dispatch.channel import Channel

@@ -20,7 +20,8 @@ from flcommon import arrays
 from flcommon.arrays import Arrays
 from flcommon.codecs import Codec, Compression, tolerance
 from flcommon.codecs.blocks import BLOCK
-from flcommon.records import as_view, from_array, to_array
+from flcommon.npy import as_view
+from flcommon.records import from_array, to_array
 
 #: Values coded at a time, which bounds the memory that coding takes.
 PIECE = 2**21

@@ -14,7 +14,7 @@ from ml_dtypes import bfloat16
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.records import as_view
+from flcommon.npy import as_view
 from flserver.aggregation import structure
 from flserver.aggregation.aggregators import RunningMean
 from flserver.aggregation.momentum import ChangeSum

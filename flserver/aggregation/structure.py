@@ -7,7 +7,7 @@ import numpy as np
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.records import as_view
+from flcommon.npy import as_view
 
 
 def moved(name: str, old: np.ndarray, change: np.ndarray) -> np.ndarray:

@@ -124,7 +124,7 @@ def test_nan_is_refused_logged_and_counted_on_time_and_late(scene, caplog, metho
         until(lambda: scene.rows(client="b", outcome="merged"), "b's first sound update")
     on_time, late = scene.rows(client="b", outcome="refused")
     assert (on_time["mode"], on_time["staleness"]) == ("sync", "0") and int(late["staleness"]) > 0
-    assert caplog.text.count("b's update is refused: it holds NaN") == 2
+    assert caplog.text.count("b's update is refused: array 'w' holds NaN") == 2
     summary = json.loads((scene.out / "summary.json").read_text())
     assert (summary["updates_refused"], summary["tasks_failed"]) == (2, 0)
     assert np.all(run.result().arrays["w"].numpy() > 1)
