@@ -40,17 +40,18 @@ def durations_s(out: Path) -> dict[str, float]:
 
 def compare(out: Path, settings: dict[str, Any]) -> None:
     """Print one topology's rows, and then how far the simulator is off."""
-    relayed_s, notes, backend_settings = {}, [], {}
+    relayed_s, notes = {}, []
     for backend in ("mininet", "sim"):
         times_s = []
         for relay in ("true", "false"):
             folder = out / f"{backend}-relay-{relay}"
             own = {"network.backend": backend, "training.options.relay": relay}
-            run = experiment(folder, settings | backend_settings | own)
+            run = experiment(folder, settings | own)
             times_s.append(durations_s(folder))
             bound = ", CPU-bound" if run.get("cpu_bound") else ""
             notes.append(f"{folder.name}: accuracy {run['final_accuracy']:.1%}{bound}")
-        backend_settings = {} if run["netem"] else {"network.latency_ms": 0}
+        if not run.get("netem"):  # Mininet had no delays, so the simulator gets none.
+            settings = settings | {"network.latency_ms": 0}
         relayed_s[backend], direct_s = times_s
         for rounds, seconds in relayed_s[backend].items():
             figures = direct_s[rounds], seconds, direct_s[rounds] / seconds
