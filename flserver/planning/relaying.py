@@ -13,6 +13,8 @@ from sdn_protocol.messages import RelayPlan, RelayRequest
 REST_EXCHANGES = 10
 #: A sum is not worth them if the sites send this share of their updates direct all the same.
 MOST_DIRECT = 0.25
+#: A site that takes this many times as long as the next slowest says nothing of the trees.
+STALLED = 3
 
 
 @dataclass
@@ -29,20 +31,28 @@ class Relayed:
     went_direct: bool = False
     #: Whether the next exchanges should do without sums.
     rest: bool = False
-    upload_s: float = 0.0
+    uploads_s: list[float] = field(default_factory=list)
     #: What each site in the sum sent beside its summand.
     direct_bytes: list[int] = field(default_factory=list)
 
     def note_upload(self, row: TaskRow, sum_s: float) -> None:
-        self.upload_s = max(self.upload_s, (row.c2s_s or 0) + sum_s)
+        self.uploads_s.append((row.c2s_s or 0) + sum_s)
         self.direct_bytes.append(row.c2s_bytes)
 
     def measured_s(self, tasks: Sequence[TaskRow]) -> tuple[float, float]:
         """The times of the download and of the sum; 0 where there is none."""
         if self.went_direct:
             return 0.0, 0.0
-        downloads_s = (task.s2c_s or 0.0 for task in tasks if task.client in self.members)
-        return max(downloads_s, default=0.0) if self.download else 0.0, self.upload_s
+        own = [task for task in tasks if self.download and task.client in self.members]
+        usual = mode([task.s2c_bytes for task in own] or [0])  # Any other size went direct.
+        downloads_s = [task.s2c_s or 0.0 for task in own if task.s2c_bytes == usual]
+        return _last_s(downloads_s), _last_s(self.uploads_s)
+
+
+def _last_s(times_s: Sequence[float]) -> float:
+    """The longest time, unless it is so far behind the next that its site must have stalled."""
+    second_s, last_s = sorted([0.0, 0.0, *times_s])[-2:]
+    return second_s if 0 < STALLED * second_s < last_s else last_s
 
 
 class Relaying:

@@ -10,6 +10,7 @@ from statistics import median
 
 import pytest
 
+from flserver.results.summary import Summary
 from mininet_topos.sandbox import wait_for
 from testbed.emulation import caveats
 from tests.support.emulation import descendants, isolated, running
@@ -116,11 +117,11 @@ def test_bad_data_ends_a_run_with_its_cause(home):
 
 
 def test_times_that_the_machine_set_are_pointed_out():
-    assert not list(caveats({"cpu_bound": False, "tasks_overran": 0}))
-    cpu, compute = caveats({"cpu_bound": True, "tasks_overran": 3})
+    assert not list(caveats(Summary(method="tuned")))
+    cpu, compute = caveats(Summary(method="tuned", cpu_bound=True, tasks_overran=3))
     assert "network.capacity_mbps" in cpu
     assert compute.startswith("3 tasks")
-    (delay,) = caveats({"cpu_bound": False, "tasks_overran": 0, "netem": False}, 150)
+    (delay,) = caveats(Summary(method="tuned", netem=False), 150)
     assert "150 ms ran with no delay" in delay
 
 
