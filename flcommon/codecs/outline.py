@@ -108,6 +108,8 @@ def _part(
             return Part(name, precision, Scales.above(largest), arrays.square(change))
     if new.size > MOST_EXACT_SIZE or (name.endswith(arrays.VARIANCES) and (new < 0).any()):
         return None
+    if is_codable(name, old) and not new.all():  # The server must see what is pruned.
+        return None
     sizes = np.abs(blocks(new.astype(np.float64)))
     if sizes.max() > MOST_EXACT_RANGE * sizes.min(where=sizes > 0, initial=np.inf):
         return None
@@ -137,6 +139,7 @@ def from_wire(entries: Any, data: np.ndarray, base: Arrays) -> tuple[list[Part],
             fits = codes.shape == (block_count(array),) and codes.dtype == np.uint8 and array.size
             allowed = LEVELS if is_codable(name, array) else [EXACT]
             sound = 0 < top < math.inf and 0 <= square < math.inf and array.dtype.kind == "f"
+            sound = sound and (precision != EXACT or array.size <= MOST_EXACT_SIZE)
             if not (fits and sound and precision in allowed):
                 raise ValueError(f"the outline of array {name!r} is damaged")
             parts.append(Part(name, precision, Scales(top, codes.copy()), square))

@@ -146,17 +146,18 @@ class ReuseLatest(DropLate):
             self._shapes = {}
             return False
         moves = arrays.weights(update.change)
-        size = math.hypot(*(arrays.norm([move]) for move in moves.values()))
+        held = [update.square(name) for name in arrays.weights(update.base) if name in update.held]
+        size = math.sqrt(arrays.norm(moves.values()) ** 2 + sum(held))
         zeros = {
             n: float(np.mean(move == -update.base[n])) for n, move in moves.items() if move.size
         }
         last_size, last_zeros = self._shapes.get(update.client, (size, zeros))
         self._shapes[update.client] = size, zeros
-        pruned = any(share > last_zeros.get(name, 1) + NEW_ZEROS for name, share in zeros.items())
+        pruned = any(share > last_zeros.get(name, 0) + NEW_ZEROS for name, share in zeros.items())
         return pruned or size > JUMP * last_size > 0
 
     def _is_slow(self, update: Update) -> bool:
-        if update.held or not self._heard:
+        if not self._heard:
             return False
         seconds, examples = zip(*self._heard.values(), strict=True)
         is_small = update.examples <= MOST_DATA_BEHIND * (update.examples + sum(examples))
@@ -164,7 +165,7 @@ class ReuseLatest(DropLate):
 
     def receive(self, update: Update, aggregator: Aggregator) -> bool:
         client, before = update.client, self._latest.pop(update.client, None)
-        if update.late or client in self._heard or self._is_slow(update):
+        if not update.held and (update.late or client in self._heard or self._is_slow(update)):
             self._latest[client] = before.followed_by(update) if before else _Latest(update)
         else:
             aggregator.add(update)

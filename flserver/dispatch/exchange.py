@@ -12,7 +12,7 @@ from flserver.dispatch.clients import Clients, State
 from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher, EndedTask, Task
 from flserver.dispatch.gate import Gate
 from flserver.dispatch.orders import Order
-from flserver.dispatch.summing import Masks, Summation
+from flserver.dispatch.summing import Masks, Summation, of_like_scale
 from flserver.grids.base import TimedGrid
 from flserver.methods.base import Method
 from flserver.planning.relaying import Relayed
@@ -215,7 +215,8 @@ class Exchange:
         held, self._held, self._summed, began_s = self._held, [], set(), self._now()
         if not (held and relayed.upload):
             return
-        summation = Summation(self._grid, {u: self._method.weight(u) for _, u in held}, masks)
+        weights = {update: self._method.weight(update) for _, update in held}
+        summation = Summation(self._grid, of_like_scale(weights) or weights, masks)
         total: arrays.Arrays = {}
         try:
             summation.fetch({u.client: task for task, u in held}, relayed.upload, self.deadline_s)

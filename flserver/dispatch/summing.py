@@ -2,7 +2,9 @@
 
 import math
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,9 @@ from flcommon.records import to_record
 from flserver.dispatch.dispatcher import INSTANT_S, Task
 from flserver.grids.base import Route, TimedGrid
 from flserver.update import Update
+
+#: A site whose weighted scales are this many times the median's uploads direct.
+MOST_SCALE_RATIO = 8
 
 
 class Masks:
@@ -40,6 +45,19 @@ class Masks:
         for client in clients:
             sums.add_mask(words, self.keys[client], first)
             self._grid.charge_merge(words.nbytes)
+
+
+def of_like_scale(weights: Mapping[Update, float]) -> dict[Update, float]:
+    """The updates that can share scales. One far larger would round all the others to zero."""
+    sizes: dict[tuple[str, str], dict[Update, float]] = defaultdict(dict)
+    for update, weight in weights.items():
+        for part in update.held.values():
+            sizes[part.name, part.precision][update] = weight * arrays.norm([part.scales.bounds()])
+    fitting = dict(weights)
+    for (_, precision), own in sizes.items():
+        most = MOST_SCALE_RATIO * median_low(own.values()) if precision != EXACT else math.inf
+        fitting = {update: w for update, w in fitting.items() if own.get(update, 0) <= most}
+    return fitting
 
 
 class Summation:
@@ -67,14 +85,18 @@ class Summation:
         checksums = self._checksums(asked, until_s)
         if not checksums:
             return
-        total = grid.add_up(list(checksums), self._words, route, timeout_s)
-        added = [client for key, client in asked.items() if key in total.message_ids]
-        words = total.total
-        self._masks.remove(words, added)
-        grid.charge_merge(words.nbytes)
-        if sums.checksum(words) != sum(checksums[key] for key in total.message_ids) % 2**64:
-            raise ValueError("it does not match the sites' checksums")
-        self._words, self.added = words, added
+        for way in (route, None):  # Asking again, direct, also suspends the relays.
+            total = grid.add_up(list(checksums), self._words, way, timeout_s)
+            added = [client for key, client in asked.items() if key in total.message_ids]
+            words = total.total
+            self._masks.remove(words, added)
+            grid.charge_merge(words.nbytes)
+            if sums.checksum(words) == sum(checksums[key] for key in total.message_ids) % 2**64:
+                self._words, self.added = words, added
+                return
+            if not total.relayed:
+                break
+        raise ValueError("it does not match the sites' checksums")
 
     def _requests(self, tasks: Mapping[str, Task]) -> list[Message]:
         entries, codes = outline.to_wire(self._layout.parts)

@@ -1,12 +1,16 @@
 """The arithmetic of summed uploads."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from flcommon.codecs import Compression, outline, sums
 from flcommon.codecs.blocks import INT4
 from flcommon.codecs.outline import EXACT, Part, Scales
-from flserver.dispatch.summing import Masks
+from flserver.aggregation.late_updates import ReuseLatest
+from flserver.dispatch.summing import Masks, of_like_scale
+from flserver.update import Update
 from tests.support.scripted import ScriptedGrid
 
 
@@ -92,3 +96,29 @@ def test_a_damaged_outline_is_refused(damage):
         outline.from_wire(entries | damage, scales, base)
     with pytest.raises(ValueError, match="'w'"):
         outline.from_wire(entries, scales[:-1], base)
+
+
+def held_update(client, change):
+    scales = Scales.above(np.abs(outline.blocks(change)).max(axis=1))
+    part = Part("w", "int4", scales, float(np.square(change).sum()))
+    return Update(client, {"w": np.ones_like(change)}, {}, 1, held={"w": part})
+
+
+def test_an_update_that_would_round_the_others_away_stays_out_of_the_sum():
+    change = np.random.default_rng(0).standard_normal(1000, np.float32)
+    sizes = {"a": 1, "b": 2, "c": 0.5, "d": 4, "huge": 50}
+    weights = {held_update(client, size * change): 1.0 for client, size in sizes.items()}
+    assert [update.client for update in of_like_scale(weights)] == list("abcd")
+
+
+def test_a_summed_update_may_follow_a_late_one_and_pruning_after_it_is_seen():
+    change, policy, taken = np.full(1000, 0.1, np.float32), ReuseLatest(), []
+    base, aggregator = {"w": np.ones_like(change)}, SimpleNamespace(add=taken.append)
+    for client in ("a", "slow"):
+        policy.receive(Update(client, base, {"w": change}, 1, staleness=1), aggregator)
+    summed = held_update("a", change)
+    assert not policy.is_surprise(summed)
+    assert policy.receive(summed, aggregator) and taken == [summed]
+    assert policy.is_surprise(
+        Update("a", base, {"w": np.where(np.arange(1000) < 50, -1, change)}, 1)
+    )

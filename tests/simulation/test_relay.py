@@ -188,13 +188,18 @@ def test_the_gate_keeps_a_broken_update_out_of_the_sum(name, factor, reason, mon
     assert_took_steps(model, *[ALL[:4] + ALL[5:]] * 2)
 
 
-def test_after_a_wrong_sum_the_updates_come_direct_and_count_once(monkeypatch, caplog):
+@pytest.mark.parametrize("spoilt", [1, 2], ids=["by a relay", "by a site"])
+def test_after_a_wrong_sum_the_updates_come_direct_and_count_once(spoilt, monkeypatch, caplog):
+    faults = [np.uint64(1 << 20)] * spoilt
+
     def spoil(total):
-        total[100] ^= np.uint64(1 << 20)
+        total[100] ^= faults.pop() if faults else 0
 
     monkeypatch.setattr(Grid, "after", staticmethod(spoil))
     model, grid = run(codec="int4")
-    assert len(grid.sums) == caplog.text.count("does not match the sites' checksums") == 1
+    relayed = [each.relayed for _, each in grid.sums]
+    assert relayed == [True, False] + [True, True] * (spoilt == 1)
+    assert caplog.text.count("does not match the sites' checksums") == spoilt - 1
     assert_took_steps(model, ALL, ALL, ALL)
 
 
