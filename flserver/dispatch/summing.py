@@ -75,6 +75,7 @@ class Summation:
         #: The clients whose summands are in the sum, and those that never answered the request.
         self.added: list[str] = []
         self.silent: list[str] = []
+        self.came_direct = False
 
     def fetch(self, tasks: Mapping[str, Task], route: Route, timeout_s: float) -> None:
         """Ask for the summands, and unmask their sum. Raises ValueError if it is wrong."""
@@ -92,7 +93,7 @@ class Summation:
             self._masks.remove(words, added)
             grid.charge_merge(words.nbytes)
             if sums.checksum(words) == sum(checksums[key] for key in total.message_ids) % 2**64:
-                self._words, self.added = words, added
+                self._words, self.added, self.came_direct = words, added, not total.relayed
                 return
             if not total.relayed:
                 break
