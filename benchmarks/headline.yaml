@@ -12,7 +12,8 @@ per_method:
   fedbuff: *by-time
   fedcompass: *by-time
 
-# "searched" is the best of tuning.yaml or tuning-async.yaml.
+# "searched" is the best of tuning-async.yaml for FedAvg, FedAsync and FedBuff. The others are the
+# best of five settings at the scenarios' own clients' rate.
 variants:
   tuned: {}
   tuned-float32: {method: tuned, training.codec: none}
@@ -27,6 +28,7 @@ variants:
   shortest-searched: {<<: *sync, method: shortest}
   no-transfers: {<<: *sync, model.wire_bytes: 1}
   fedavg: {}
+  fedavg-searched: {<<: *by-time, method: fedavg, client.learning_rate: 0.1}
   diloco: {}
   history-searched: {<<: *hybrid, method: history}
   drop-searched: {<<: *hybrid, method: drop}
@@ -34,7 +36,11 @@ variants:
   fedasync-searched: &fedasync
     method: fedasync
     training.options: {staleness: polynomial, a: 0.5, alpha: 0.5}
-  fedbuff-searched: &fedbuff {method: fedbuff, training.options.rate: 0.5}
+    client.learning_rate: 0.1
+  fedbuff-searched: &fedbuff
+    method: fedbuff
+    training.options: {buffer: 5, rate: 0.3}
+    client.learning_rate: 0.1
   fedcompass-searched: &fedcompass
     method: fedcompass
     training.options: {max_passes: 2, momentum: 0.6}

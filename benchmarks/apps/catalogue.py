@@ -1,4 +1,4 @@
-"""The apps. Those in `UNSEEN` were first run after the design was fixed."""
+"""The apps. Those in `UNSEEN` had no part in the design."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
