@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, UserConfig
 from flwr.clientapp import ClientApp
+from threadpoolctl import threadpool_limits
 
 from flclient.workloads.app import ExperimentApp, bundled_app
 from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
@@ -41,6 +42,7 @@ class Workload:
     ) -> None:
         # Sums then have one order on any machine size, and no thread pool is lost in a fork.
         torch.set_num_threads(1)
+        threadpool_limits(1, "blas")  # Its idle threads would also spin on other runs' cores.
         self.config = client
         self.clients = clients
         #: The import paths of the user's codecs, which the clients are to accept.

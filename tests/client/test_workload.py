@@ -7,6 +7,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from pydantic import ValidationError
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 from flclient.workloads import data
@@ -283,3 +284,9 @@ def test_the_data_digest_changes_with_the_data_alone(tmp_path):
     changed += [digest(f"e{split}", sites(split), partitioner=by_site) for split in (1, 2)]
     assert len({first, *changed}) == 7
     assert workload(**own_app.SETTINGS).data_digest is None
+
+
+def test_a_workload_leaves_the_other_cores_to_other_runs():
+    threadpool_limits(2, "blas")
+    Workload(DataConfig(), ModelConfig(), ClientConfig(), clients=2, seed=1)
+    assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} == {1}
