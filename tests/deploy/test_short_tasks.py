@@ -10,6 +10,7 @@ from flserver.planning.short_tasks import best_count, parts_that_arrive_together
 from tests.support.numpy_apps import grid_of, start, trained
 
 STEPS = 120
+ON = {"short_tasks": True}
 ZERO = {"votes": np.zeros(3)}
 
 
@@ -35,7 +36,13 @@ class Voting:
 def test_a_round_stays_one_pass():
     app, rounds = Voting(), []
     model = trained(
-        "none", app.grid, ZERO, 4, evaluate_every=0, on_round=lambda n, *_: rounds.append(n)
+        "none",
+        app.grid,
+        ZERO,
+        4,
+        options=ON,
+        evaluate_every=0,
+        on_round=lambda n, *_: rounds.append(n),
     )
     assert (app.steps[0, 1], app.steps[0, 2], app.steps[2, 4]) == ([120], [12] * 10, [12] * 10)
     assert rounds == [1, 2, 3, 4]
@@ -44,7 +51,7 @@ def test_a_round_stays_one_pass():
 
 def test_unequal_sites_arrive_together_and_keep_their_shares():
     app = Voting(step_s=(0.1, 0.1, 0.2))
-    votes = trained("none", app.grid, ZERO, 10, evaluate_every=0)["votes"]
+    votes = trained("none", app.grid, ZERO, 10, options=ON, evaluate_every=0)["votes"]
     assert (app.steps[0, 5][0], app.steps[2, 5][0]) == (14, 7)
     assert votes == pytest.approx([votes[0]] * 3)
 
@@ -52,12 +59,12 @@ def test_unequal_sites_arrive_together_and_keep_their_shares():
 @pytest.mark.parametrize(
     ("way", "settings", "options"),
     [
-        ("own", {}, {}),
-        ("none", {}, {"short_tasks": False}),
-        ("none", {"obeys": False}, {}),
-        ("none", {"bytes_per_s": 2}, {}),
+        ("own", {}, ON),
+        ("none", {}, {}),
+        ("none", {"obeys": False}, ON),
+        ("none", {"bytes_per_s": 2}, ON),
     ],
-    ids=["a user's strategy", "turned off", "an app that ignores local-steps", "a slow link"],
+    ids=["a user's strategy", "by default", "an app that ignores local-steps", "a slow link"],
 )
 def test_otherwise_a_round_is_one_whole_task(way, settings, options):
     app = Voting(**settings)
@@ -84,5 +91,5 @@ def test_a_far_site_computes_less():
 
 def test_an_app_with_local_steps_of_its_own_keeps_them():
     app, config = Voting(), ConfigRecord({"local-steps": 80})
-    start("none", app.grid, ZERO, 3, evaluate_every=0, train_config=config)
+    start("none", app.grid, ZERO, 3, evaluate_every=0, train_config=config, options=ON)
     assert list(app.steps.values()) == [[80]] * 9
