@@ -76,7 +76,7 @@ class VirtualGrid(TimedGrid):
     ) -> None:
         flower_internals.claim_identity()
         self.wire_scale = workload.wire_scale
-        self._network = network
+        self._network, network.spend = network, self._spend
         self._workload = workload
         self._clients = {}
         for partition, site in enumerate(sites):

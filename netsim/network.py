@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,7 +12,14 @@ import networkx as nx
 from controller.config import ControllerConfig
 from controller.core.links import WEIGHTS, LinkStore
 from controller.core.planner import Planner
-from controller.core.sharing import LOCAL_MBPS, Fluid, forwarding_s, startup_s, wire_mbit
+from controller.core.sharing import (
+    HOST_DELAY_S,
+    LOCAL_MBPS,
+    Fluid,
+    forwarding_s,
+    startup_s,
+    wire_mbit,
+)
 from hybridflow_utils.errors import InputError
 from mininet_topos import traffic
 from mininet_topos.config import NetworkConfig
@@ -33,6 +40,13 @@ from sdn_protocol.messages import (
 
 # Polls after which the link store holds nothing but samples of a link's present state.
 SETTLING_POLLS = len(WEIGHTS) + 2
+# What a live controller takes to plan and install one path.
+PATH_S = 0.0006
+
+
+def planning_s(reply: EstimateReply) -> float:
+    """How long the server waits for this reply: two paths for each client, and the trees' hops."""
+    return PATH_S * (2 * len(reply.paths) + (len(reply.relay.paths) if reply.relay else 0))
 
 
 @dataclass(slots=True)
@@ -44,7 +58,8 @@ class _Transfer:
     start_s: float
     links: list[int] = field(default_factory=list)
     stalled: bool = False  # for want of a path
-    piece_s: float = 0.0  # the delay of one relayed piece
+    rtt_s: float = 0.0
+    alone_mbps: float = LOCAL_MBPS
 
 
 class SimNetwork:
@@ -69,6 +84,8 @@ class SimNetwork:
         self._relayed: list[Relayed] = []
         #: Relayed downloads whose rest had to go direct.
         self.fallbacks = 0
+        #: Lets an estimate's seconds pass. Whoever takes the results of `advance` sets it.
+        self.spend: Callable[[float], object] = lambda seconds: None
 
         self._interval_s = controller_config.poll_interval_s
         self._start_s, self._next_poll = start_s, -SETTLING_POLLS
@@ -103,7 +120,7 @@ class SimNetwork:
         return Snapshot(links=self._store.links(), hosts=self._hosts)
 
     def estimate(self, request: EstimateRequest) -> EstimateReply:
-        """Plan on that view and install the paths. No virtual time passes."""
+        """Plan on that view and install the paths."""
         reply = self._planner.estimate(self.snapshot(), request)
         self._planner.commit(reply)
         self._round = request.round
@@ -111,6 +128,7 @@ class SimNetwork:
             self._install(request.clients[client], paths)
         if reply.relay:
             self._installed |= {(src, dst): path for src, dst, path in reply.relay.paths}
+        self.spend(planning_s(reply))
         return reply
 
     def report(self, request: ReportRequest) -> None:
@@ -138,15 +156,14 @@ class SimNetwork:
 
         After `patience_s`, or once a client that feeds others is cancelled, the rest goes direct.
         """
-        server = self._layout.server
-        begin_s = max(self._rtt_s(self._path(server, self._clients[c]) or ()) for c in keys)
-        relayed = Relayed("s2c", dict(keys.items()), trees, wire_mbit(nbytes, self._mtu))
+        relayed = Relayed("s2c", dict(keys.items()), trees, nbytes, self._mtu)
         relayed.deadline_s = self.now + patience_s
-        self._relay(relayed, begin_s)
+        self._relay(relayed, self._longest_rtt_s(keys))
 
     def send_up(self, key: Hashable, trees: Sequence[Tree], nbytes: int) -> None:
-        """Start adding up summands that are all ready. `key` ends when the server has the sum."""
-        self._relay(Relayed("c2s", {None: key}, trees, wire_mbit(nbytes, self._mtu)), 0.0)
+        """Order the sum of summands that are all ready. `key` ends when the server has it."""
+        order_s = HOST_DELAY_S + self._longest_rtt_s(trees[0].parents) / 2
+        self._relay(Relayed("c2s", {None: key}, trees, nbytes, self._mtu), order_s)
 
     def cancel(self, key: Hashable) -> None:
         """End a transfer early, if it is under way."""
@@ -206,8 +223,8 @@ class SimNetwork:
 
     def _relay(self, relayed: Relayed, delay_s: float) -> None:
         for key, mbit in relayed.hops.items():
-            transfer = self._start(key, *key.edge, relayed.direction, mbit, delay_s)
-            relayed.delay_s[key.edge] = transfer.piece_s
+            hop = self._start(key, *key.edge, relayed.direction, mbit, delay_s)
+            relayed.delay_s[key.edge] = forwarding_s(relayed.piece_mbit, hop.rtt_s, hop.alone_mbps)
         self._relayed.append(relayed)
 
     def _fall_back(self, relayed: Relayed) -> None:
@@ -251,17 +268,20 @@ class SimNetwork:
         path = self._path(transfer.src, transfer.dst)
         transfer.stalled = path is None
         transfer.links = [self._index[link] for link in pairwise(path or ())]
-        rtt_s = self._rtt_s(path or ())
+        rtt_s = transfer.rtt_s = self._rtt_s(path or ())
         rates = (self._wires[link].pipe().share_mbps(1) for link in transfer.links)
-        rate = min(rates, default=LOCAL_MBPS)
+        rate = transfer.alone_mbps = min(rates, default=LOCAL_MBPS)
         transfer.start_s = self.now + startup_s(transfer.left_mbit, rtt_s, rate)
-        transfer.piece_s = forwarding_s(rtt_s, rate)
         self._crowd(transfer.links, 1)
 
     def _rtt_s(self, path: Sequence[int]) -> float:
         wires, index = self._wires, self._index
         there_s = sum(wires[index[a, b]].latency_s for a, b in pairwise(path))
         return there_s + sum(wires[index[b, a]].latency_s for a, b in pairwise(path))
+
+    def _longest_rtt_s(self, clients: Iterable[str]) -> float:
+        server = self._layout.server
+        return max(self._rtt_s(self._path(server, self._clients[c]) or ()) for c in clients)
 
     def _install(self, address: str, paths: Paths) -> None:
         server = self._layout.server.ip

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from controller.core.relay.pipeline import Edge, forwarded_s, loads, summed_s
+from controller.core.sharing import wire_mbit
 from sdn_protocol.messages import Tree
+from sdn_protocol.pieces import piece_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +21,16 @@ class Relayed:
     """`keys` has the key of each receiver that still waits: clients, or None for the server."""
 
     def __init__(
-        self, direction: str, keys: dict[str | None, Hashable], trees: Sequence[Tree], mbit: float
+        self,
+        direction: str,
+        keys: dict[str | None, Hashable],
+        trees: Sequence[Tree],
+        nbytes: int,
+        mtu: int,
     ) -> None:
-        self.direction, self.keys, self.mbit = direction, keys, mbit
-        self.hops = {HopKey(edge): share * mbit for edge, share in loads(trees).items()}
+        self.direction, self.keys = direction, keys
+        self.mbit, self.piece_mbit = wire_mbit(nbytes, mtu), wire_mbit(piece_bytes(nbytes), mtu)
+        self.hops = {HopKey(edge): share * self.mbit for edge, share in loads(trees).items()}
         self.delay_s: dict[Edge, float] = {}
         self.deadline_s = math.inf
         self._trees = trees

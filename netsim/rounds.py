@@ -15,7 +15,7 @@ from controller.core.graph import Direction
 from controller.core.sharing import wire_mbit
 from mininet_topos.config import NetworkConfig
 from mininet_topos.topology import Layout, build, controller_settings
-from netsim.network import SimNetwork
+from netsim.network import SimNetwork, planning_s
 from sdn_protocol.messages import EstimateRequest, RelayPlan, ReportRequest, Snapshot
 
 MODEL_BYTES = 14_200_000
@@ -82,7 +82,8 @@ def bound_s(topology: str) -> float:
 
 def play_round(network: SimNetwork, request: EstimateRequest) -> RelayPlan | None:
     """Run one synchronous round with no training in it, on the trees offered, and report it."""
-    reply, start_s = network.estimate(request), network.now
+    reply = network.estimate(request)
+    network.advance(start_s := network.now + planning_s(reply))
     plan, asked = reply.relay, request.relay
     down, up = (plan.download, plan.upload) if plan else ([], [])
     sizes = {"s2c": request.model_bytes, "c2s": request.upload_bytes or request.model_bytes}
@@ -105,7 +106,7 @@ def play_round(network: SimNetwork, request: EstimateRequest) -> RelayPlan | Non
             nbytes = 1 if up and direction == "c2s" else sizes[direction]
             network.send((client, direction), client, direction, nbytes)
     if up and asked and asked.summand_bytes:
-        for direction in ("s2c", "c2s", "s2c"):  # the scales, their receipt, and the order to send
+        for direction in Direction:  # the scales, and their receipt
             for client in request.clients:
                 network.send(client, client, direction, 1)
             while network.advance(math.inf):

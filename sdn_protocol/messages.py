@@ -31,8 +31,6 @@ MAX_SWITCHES = 2_000
 MAX_LINKS = 100_000  # directed
 #: A switch port whose name starts so is a tunnel, and shares its site's access link with the rest.
 TUNNEL_PORT_PREFIX = "hfvx"
-#: A relay passes data on in pieces of this size, so each hop of a tree adds one piece's time.
-PIECE_BYTES = 32 * 2**10
 
 
 def is_host_address(address: IPv4Address) -> bool:

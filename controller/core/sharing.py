@@ -9,8 +9,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from sdn_protocol.messages import PIECE_BYTES
-
 Key = TypeVar("Key", bound=Hashable)
 
 ETHERNET_BYTES = 14
@@ -51,9 +49,9 @@ def startup_s(mbit: float, rtt_s: float, rate_mbps: float) -> float:
     return HOST_DELAY_S + rtt_s / 2 + idle_s
 
 
-def forwarding_s(rtt_s: float, rate_mbps: float) -> float:
+def forwarding_s(piece_mbit: float, rtt_s: float, rate_mbps: float) -> float:
     """The time from a piece's arrival at one site to its arrival at the next."""
-    return HOST_DELAY_S + rtt_s / 2 + wire_mbit(PIECE_BYTES) / rate_mbps
+    return HOST_DELAY_S + rtt_s / 2 + piece_mbit / rate_mbps
 
 
 class Pipe(NamedTuple):

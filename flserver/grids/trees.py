@@ -6,13 +6,10 @@ import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from flcommon.frames import CHUNK_BYTES
 from flcommon.relay import Branch, Order, Peer
 from flserver.grids.base import Route
-from sdn_protocol.messages import PIECE_BYTES
+from sdn_protocol import pieces
 
-#: Past this many, pieces grow up to `CHUNK_BYTES`, since each costs a hash and a call of Python.
-MANY_PIECES = 1024
 #: A piece is a multiple of this, so that it holds whole numbers of any type.
 _WORD_BYTES = 8
 
@@ -36,7 +33,7 @@ def orders(
     wire_scale: float,
 ) -> dict[str | None, Order]:
     """Each member's order, and under None the server's. Empty if no site would have a child."""
-    on_wire = min(max(PIECE_BYTES, size_bytes * wire_scale / MANY_PIECES), CHUNK_BYTES)
+    on_wire = pieces.piece_bytes(size_bytes * wire_scale)
     piece_bytes = int(on_wire / wire_scale) // _WORD_BYTES * _WORD_BYTES
     if not (piece_bytes and route.trees):
         return {}

@@ -58,6 +58,20 @@ def test_a_chain_takes_one_copys_time_and_a_delay_for_each_hop():
     assert network.fallbacks == 0
 
 
+@pytest.mark.parametrize(("size", "piece"), [(10**5, 4096), (10**6, 15_625), (10**8, 97_656)])
+def test_a_hop_adds_the_time_of_a_piece_that_fits_the_transfer(size, piece):
+    network = ring()
+    network.send_down(KEYS, [chain(NAMES)], size)
+    times_s = ends_s(network)
+    assert times_s["d"] - times_s["c"] == approx(0.002 + piece / SIZE, rel=0.01)
+
+
+def test_a_sum_starts_when_its_order_has_reached_the_farthest_site():
+    network = ring(latency_ms=100)
+    network.send_up("sum", [Tree(share=1, parents={"b": None})], 1)
+    assert ends_s(network) == approx({"sum": 0.2 + 0.2}, abs=0.01)
+
+
 def test_nobody_below_a_slow_hop_is_done_before_it():
     network = ring(slow=[(2, 3)])
     network.send_down(KEYS, [chain(NAMES)], SIZE)

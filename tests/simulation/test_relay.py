@@ -19,7 +19,7 @@ from flserver.training import App
 from mininet_topos.events import ClientChange
 from mininet_topos.topology import build
 from netsim.grid import VirtualGrid
-from netsim.network import SimNetwork
+from netsim.network import PATH_S, SimNetwork
 from testbed.config import load
 from tests.support.scripted import train
 
@@ -147,6 +147,12 @@ def test_a_sum_keeps_what_all_sites_keep(strategy):
     assert model["bias"][0] == first["bias"][0]
     assert (model["scale"] > 0).all()
     assert model["bn.num_batches_tracked"] == 9
+
+
+def test_the_clock_counts_the_time_to_plan(tmp_path):
+    run(1, relay=False, out=tmp_path)
+    tasks = csv.DictReader((tmp_path / "tasks.csv").read_text().splitlines())
+    assert min(float(task["start_s"]) for task in tasks) >= 2 * SITES * PATH_S
 
 
 def private():

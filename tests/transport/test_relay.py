@@ -15,7 +15,7 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 
 from flclient import stream
 from flclient.relay import Relay
-from flcommon import connections, pieces, relay
+from flcommon import connections, frames, pieces, relay
 from flcommon.credentials import RELAY_NAME, read_identity
 from flcommon.summand import SUMMAND
 from flserver.grids import relay as root
@@ -301,6 +301,15 @@ def test_a_summand_of_another_size_or_task_is_left_out(grid):
     route = Route(CHAIN, AMPLE_S)
     assert not grid.add_up(list(old.values()), LIKE, route, AMPLE_S).message_ids
     assert not grid.add_up(list(new.values()), LIKE[1:], route, AMPLE_S).message_ids
+
+
+@pytest.mark.parametrize(
+    ("size", "piece"), [(10**4, 4096), (2**19, 8192), (10**7, 2**15), (10**10, frames.CHUNK_BYTES)]
+)
+def test_pieces_grow_with_the_transfer_up_to_the_largest_message(size, piece):
+    route = Route([Tree(share=1, parents={"a": None, "b": "a"})], 1)
+    relays = {"a": relay.Peer(name="a", address="127.0.0.1:1", certificate="")}
+    assert trees.orders(route, "ab", relays, size, 1)["b"].piece_bytes == piece
 
 
 def test_a_piece_that_comes_twice_is_added_once():

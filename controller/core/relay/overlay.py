@@ -58,17 +58,21 @@ class Overlay:
             self.pipes.append(Pipe(max(link.capacity_mbps for link in links)))
         self.mbps = [pipe.share_mbps(1) for pipe in self.pipes]
 
-    def hop(self, parent: str | None, child: str, path: Path) -> Hop:
+    def hop(self, parent: str | None, child: str, path: Path, piece_mbit: float = 0.0) -> Hop:
         """The hop along `path`."""
         network = self._network
         states = [network.links[ends] for ends in pairwise(path)]
         links = tuple(link for ends in pairwise(path) for link in self._crossed[ends])
         rtt_s = sum(x.latency_ms + network.reverse_of(x).latency_ms for x in states) / 1e3
         mbps = min((self.mbps[link] for link in links), default=LOCAL_MBPS)
-        return Hop(parent, child, path, links, rtt_s, mbps, forwarding_s(rtt_s, mbps))
+        return Hop(parent, child, path, links, rtt_s, mbps, forwarding_s(piece_mbit, rtt_s, mbps))
 
     def hops(
-        self, direction: Direction, direct: Mapping[str, Path], relays: Collection[str]
+        self,
+        direction: Direction,
+        direct: Mapping[str, Path],
+        relays: Collection[str],
+        piece_mbit: float,
     ) -> list[Hop]:
         """The hops among the clients whose paths with the server are `direct`.
 
@@ -95,9 +99,13 @@ class Overlay:
         hops = []
         for turn, (client, switch) in enumerate(switches.items()):
             first = near[self._network.server].get(switch) if switch in stops else None
-            hops.append(self.hop(None, client, first[1][::step] if first else direct[client]))
+            hops.append(
+                self.hop(None, client, first[1][::step] if first else direct[client], piece_mbit)
+            )
             others = [offer for offer in offers[switch] if offer[1] != client]
-            hops += [self.hop(sender, client, path) for _, sender, path in _few(others, turn)]
+            hops += [
+                self.hop(sender, client, path, piece_mbit) for _, sender, path in _few(others, turn)
+            ]
         return hops
 
 

@@ -12,13 +12,13 @@ from controller.core.relay.pipeline import forwarded_s, loads, summed_s
 from controller.core.schedulers.round_model import BUSY_SHARE
 from controller.core.sharing import Fluid, wire_mbit
 from sdn_protocol.messages import (
-    PIECE_BYTES,
     EstimateReply,
     EstimateRequest,
     RelayPlan,
     RelayRequest,
     Tree,
 )
+from sdn_protocol.pieces import piece_bytes
 
 # Trees must save this share of the direct exchange's time beyond compute, and of all of it.
 LEAST_TRANSFER_GAIN, LEAST_GAIN = 0.15, 0.02
@@ -26,8 +26,8 @@ LEAST_TRANSFER_GAIN, LEAST_GAIN = 0.15, 0.02
 MAX_MEMBERS = 600
 # Round trips between the server and the sites before the first piece moves.
 ROUND_TRIPS = {Direction.S2C: 1, Direction.C2S: 2}
-# A tree carries at least this many pieces.
-LEAST_PIECES = 4
+# A tree costs each site a call, so it carries at least this much.
+LEAST_TREE_BYTES = 64 * 2**10
 # Trees that go unused are not measured, so at each such estimate their factors fall by this power.
 FORGETTING = 0.99
 # The forecast merges events that are this share of the longest lone transfer apart.
@@ -111,8 +111,8 @@ class _Exchange:
             return None
         mbit = wire_mbit(nbytes)
         paths = {c: getattr(self._direct.paths[c], direction) for c in self.members}
-        hops = self._overlay.hops(direction, paths, self._relays)
-        count = min(MAX_TREES, math.ceil(nbytes / (LEAST_PIECES * PIECE_BYTES)))
+        hops = self._overlay.hops(direction, paths, self._relays, wire_mbit(piece_bytes(nbytes)))
+        count = min(MAX_TREES, math.ceil(nbytes / LEAST_TREE_BYTES))
         shares = pack(hops, self._overlay.mbps, mbit, count)
         trees = [
             Tree(share=share, parents={hop.child: hop.parent for hop in tree})
