@@ -1,11 +1,13 @@
-"""Runs on Mininet. `python -m benchmarks.emulation scale|validate|holdout` prints a Markdown table.
+"""Runs on Mininet. `python -m benchmarks.emulation NAME` prints a Markdown table.
 
 scale     HybridFLow and SmartFLow on E1 and E3, with rates and payload at a tenth.
 validate  The simulator's mean round time against Mininet's. Finished runs are kept and reused.
 holdout   The same on three networks that the simulator was not fitted on, in about six minutes.
+estimates The error of `tuned`'s transfer estimates against the paper's, in three minutes a graph.
 """
 
 import argparse
+import csv
 import itertools
 import json
 import shutil
@@ -14,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 Summary = dict[str, Any]
@@ -62,6 +65,19 @@ HOLDOUT: dict[str, dict[str, Any]] = {
         "network.background.recipe": "fleet",
         "network.background.load": 1,
     },
+}
+#: Whole models on direct paths, so that both estimators predict transfers of one size.
+ESTIMATES = {
+    "seed": 23,
+    "network.clients": 9,
+    "model.wire_bytes": 568_000,
+    "client.compute_s": 2,
+    "training.rounds": 12,
+    "training.codec": "none",
+}
+ESTIMATORS: dict[str, dict[str, Any]] = {
+    "paper": {"method": "hybridflow"},
+    "tuned": {"method": "tuned", "training.options.relay": "false"},
 }
 
 
@@ -147,6 +163,33 @@ def holdout(out: Path, cases: Sequence[str]) -> None:
         _row(case, HOLDOUT[case]["network.topology"], *figures, _yes(real["cpu_bound"]))
 
 
+def estimates(out: Path, topologies: Sequence[str], protocols: Sequence[str]) -> None:
+    """The mean absolute error of the predicted transfer times: in all rounds, and after the first.
+
+    The paper's estimator has no correction factors in its first round.
+    """
+    _header("Topology", "Background", "Rounds", "Paper's (s)", "Tuned (s)", "Ratio", "CPU-bound")
+    for topology, protocol in itertools.product(topologies, protocols):
+        network = {"network.topology": topology, "network.background.protocol": protocol}
+        folders = {n: out / f"{topology.replace('/', '-')}-{protocol}-{n}" for n in ESTIMATORS}
+        runs = [experiment(folders[n], ESTIMATES | network | own) for n, own in ESTIMATORS.items()]
+        bound = _yes(any(run["cpu_bound"] for run in runs))
+        for first in (1, 2):
+            paper_s, tuned_s = (_estimate_error_s(folder, first) for folder in folders.values())
+            figures = (f"{figure:.2f}" for figure in (paper_s, tuned_s, tuned_s / paper_s))
+            _row(topology, protocol, f"{first} to {runs[0]['rounds']}", *figures, bound)
+
+
+def _estimate_error_s(out: Path, first_round: int) -> float:
+    """As the summary's `comm_mae_s`: of a task's download and upload together."""
+    tasks = csv.DictReader((out / "tasks.csv").read_text().splitlines())
+    return fmean(
+        abs(sum(float(task[f"predicted_{way}"]) - float(task[way]) for way in ("s2c_s", "c2s_s")))
+        for task in tasks
+        if int(task["round"]) >= first_round and task["c2s_s"]
+    )
+
+
 def ranks_alike(one: tuple[float, float], others: Iterable[tuple[float, float]]) -> bool:
     """Whether a (Mininet, simulator) pair is on the same side of each other pair in both."""
     return all(
@@ -195,6 +238,7 @@ def main() -> None:
         scale: {"networks": list(SCALE)},
         validate: {"topologies": TOPOLOGIES, "protocols": PROTOCOLS, "methods": METHODS},
         holdout: {"cases": list(HOLDOUT)},
+        estimates: {"topologies": ["gabriel/10/1", "gabriel/10/7"], "protocols": ["tcp"]},
     }
     for function, options in benchmarks.items():
         command = commands.add_parser(function.__name__)
