@@ -1,7 +1,9 @@
 """Correction factors, which adjust raw estimates to measured times: Equations 6 to 9."""
 
+import math
 import statistics
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -13,6 +15,8 @@ PATHS_KEPT = 16
 MAX_FACTOR = 1000.0
 # One report moves a known factor toward a ratio at most this many times larger or smaller.
 MAX_STEP = 10.0
+# A factor within this many scatters of all clients' median is put down to chance.
+CHANCE_SCATTERS = 2.0
 
 Factor = Annotated[float, Field(gt=0, le=2 * MAX_FACTOR)]
 
@@ -52,10 +56,19 @@ class SavedFactors(Settings):
 
 
 class Corrections:
-    """A factor for each client, direction and path, with aggregates to fall back on."""
+    """A factor for each client, direction and path, with aggregates to fall back on.
 
-    def __init__(self, beta: float, saved: Iterable[SavedFactors] = ()) -> None:
-        self._beta = beta
+    A direction's `scatter` is the typical logarithm by which one client's ratio misses its factor,
+    beyond the miss that all clients share.
+    """
+
+    def __init__(
+        self,
+        beta: float,
+        saved: Iterable[SavedFactors] = (),
+        scatter: Mapping[Direction, float] | None = None,
+    ) -> None:
+        self._beta, self.scatter = beta, dict(scatter or {})
         self._by_path: dict[tuple[str, Direction], dict[Path, float]] = {}
         self._by_client: dict[tuple[str, Direction], float] = {}
         self._by_direction: dict[Direction, float] = {}
@@ -73,19 +86,36 @@ class Corrections:
             or self._by_direction.get(direction, 1.0)
         )
 
+    def pooled_factor(self, client: str, direction: Direction, path: Path) -> float:
+        """`factor`, shrunk toward all clients' median: wholly, unless it stands out from chance.
+
+        This is the non-negative garrote. It suits raw times that already tell the paths apart.
+        """
+        usual = self._by_direction[direction]
+        gap = math.log(self.factor(client, direction, path) / usual)
+        chance = CHANCE_SCATTERS * self.scatter.get(direction, 0.0)
+        return usual * math.exp(gap - chance**2 / gap) if abs(gap) > chance else usual
+
     def learn(self, ratios: Iterable[tuple[str, Direction, Path, float]]) -> None:
         """Take one report's ratios. The first ratio of a path or client seeds its factor."""
+        misses = defaultdict(list)
         for client, direction, path, seen in ratios:
             key = client, direction
             if key in self._by_client:
                 known = self.factor(client, direction, path)
                 seen = min(max(seen, known / MAX_STEP), known * MAX_STEP)
+                misses[direction].append(math.log(seen / known))
             seen = min(max(seen, 1 / MAX_FACTOR), MAX_FACTOR)
             self._by_client[key] = updated_factor(self._by_client.get(key, seen), seen, self._beta)
             paths = self._by_path.setdefault(key, {})
             paths[path] = updated_factor(paths.pop(path, seen), seen, self._beta)
             if len(paths) > PATHS_KEPT:
                 del paths[next(iter(paths))]
+        for direction, own in misses.items():
+            shared = statistics.median(own)
+            scatter = statistics.median(abs(miss - shared) for miss in own)
+            before = self.scatter.get(direction, scatter)
+            self.scatter[direction] = updated_factor(before, scatter, self._beta)
         self.aggregate()
 
     def forget(self, client: str, directions: Iterable[Direction] = Direction) -> None:

@@ -18,6 +18,7 @@ from controller.core.relay.planner import RelayPlanner
 from controller.core.schedulers import SCHEDULERS
 from controller.core.schedulers.base import Assignment, Job, Problem, Route, Scheduler
 from controller.core.schedulers.greedy import Greedy
+from controller.core.schedulers.tuned import Tuned
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import Settings, canonical, resolve
 from sdn_protocol.messages import (
@@ -68,6 +69,7 @@ class _State(Settings):
     factors: list[SavedFactors]
     plans: dict[str, Annotated[list[_Plan], Field(min_length=1)]]
     relay_factors: dict[Direction, Factor] = Field({})
+    scatter: dict[Direction, Annotated[float, Field(ge=0, le=100)]] = Field({})
 
 
 class Planner:
@@ -179,6 +181,7 @@ class Planner:
             factors=self._corrections.saved(),
             plans=self._plans,
             relay_factors=self._relay.factors,
+            scatter=self._corrections.scatter,
         )
         return state.model_dump(mode="json")
 
@@ -189,7 +192,9 @@ class Planner:
         except ValidationError as error:
             raise InputError(f"saved planner state: {describe(error)}") from error
         same = saved.scheduler == self._name
-        self._corrections = Corrections(self._beta, saved.factors if same else ())
+        self._corrections = Corrections(
+            self._beta, *((saved.factors, saved.scatter) if same else ())
+        )
         self._relay = RelayPlanner(self._beta, saved.relay_factors)
         self._plans = {
             client: [plan if same else plan.model_copy(update={"intact": False}) for plan in plans]
@@ -281,8 +286,10 @@ class Planner:
         }
 
     def _corrected(self, client: str, plan: _Plan, request: EstimateRequest) -> tuple[float, float]:
+        known = self._corrections
+        factor = known.pooled_factor if isinstance(self._scheduler, Tuned) else known.factor
         s2c, c2s = (
-            estimate_s(raw_s, self._corrections.factor(client, direction, path))
+            estimate_s(raw_s, factor(client, direction, path))
             for direction, path, raw_s in plan.raw_s(_sizes(request))
         )
         return _bounded(s2c), _bounded(c2s)

@@ -64,6 +64,31 @@ def test_a_measurement_older_than_the_kept_plans_is_passed_over():
     assert core.state()["factors"] == []
 
 
+def taught(scheduler, slowdowns):
+    """Each client's factor after a restart, when its times were these multiples of the raw ones."""
+    star, switches = snapshot([(1, n) for n in range(2, 8)]), {str(n): n for n in range(2, 8)}
+    core, restarted = planner(scheduler), planner(scheduler)
+    raw_s = plan(planner(scheduler), star, switches).estimates["2"][0]
+    for number, own in enumerate(slowdowns):
+        plan(core, star, switches, round=number)
+        report(core, number, **{c: (raw_s * x, 0) for c, x in zip(switches, own, strict=True)})
+    restarted.restore(json.loads(json.dumps(core.state())))
+    return [s2c_s / raw_s for s2c_s, _ in plan(restarted, star, switches).estimates.values()]
+
+
+def test_tuned_follows_a_slow_client_and_not_chance_while_the_papers_factors_follow_both():
+    slowdowns = [[1.1, 1.3, 1.1, 1.3, 1.2, 6], [1.3, 1.1, 1.3, 1.1, 1.2, 6]] * 3
+    *usual, slow = taught("tuned", slowdowns)
+    assert usual == approx([1.2] * 5, abs=0.02) and len(set(usual)) == 1
+    assert slow == approx(6, rel=0.05)
+    assert taught("greedy", slowdowns) == approx([1.23, 1.17, 1.23, 1.17, 1.2, 6], abs=0.01)
+
+
+def test_tuned_follows_small_differences_that_repeat():
+    steady = [1.0, 1.1, 1.2, 1.3, 1.4, 1.5]
+    assert taught("tuned", [steady] * 3) == approx(steady)
+
+
 def test_reported_sizes_scale_the_raw_time():
     core = planner()
     plan(core, LINK, {"a": 2})
