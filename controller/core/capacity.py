@@ -22,7 +22,8 @@ def agree(a_mbps: float, b_mbps: float) -> bool:
 class CapacityEstimator:
     """Every rate is a lower bound of the capacity, and a saturated link's rate is the capacity.
 
-    A change takes two samples or more, and the one nearest to the present capacity counts.
+    A change takes two samples or more, and the one nearest to the present capacity counts. The
+    first sample of a fall may include earlier traffic, so the next two that agree correct it.
     """
 
     def __init__(self, guess_mbps: float) -> None:
@@ -30,6 +31,7 @@ class CapacityEstimator:
         self.learnt_mbps: float | None = None
         self._higher_mbps: float | None = None  # a sample that waits for a second one
         self._lower_mbps: list[float] = []
+        self._falling_mbps: float | None = None  # the last sample, while a fall goes on
         self._unqueued = 0
         self._full_for_s = 0.0
         self._retry_s = 0.0
@@ -47,6 +49,7 @@ class CapacityEstimator:
         `is_greedy` says that some of the traffic would have taken any spare capacity.
         """
         lower = self._lower_mbps
+        falling_mbps, self._falling_mbps = self._falling_mbps, None
         if agree(rate_mbps, self.mbps):
             lower.clear()
             self._unqueued = 0 if is_queued else self._unqueued + 1
@@ -63,8 +66,13 @@ class CapacityEstimator:
             lower.append(rate_mbps)
             self._higher_mbps = None
             chance = (max(lower) / self.mbps) ** (PROBES_A_POLL * len(lower))
-            if len(lower) > 1 and chance < MAX_CHANCE:
+            falls = len(lower) > 1 and chance < MAX_CHANCE
+            if falling_mbps and agree(rate_mbps, falling_mbps):
+                self._learn(max(rate_mbps, falling_mbps))
+            elif falls:
                 self._learn(max(lower))
+            if falls or falling_mbps:
+                self._falling_mbps = rate_mbps
         elif lower and not is_queued and TOLERANCE * rate_mbps > min(lower):
             lower.clear()  # The link has carried as much with no queue.
         if self.learnt_mbps and agree(rate_mbps, self.learnt_mbps):

@@ -70,8 +70,7 @@ def test_four_gateways_train_twice_as_fast_through_a_third_site(tmp_path):
     assert paths[0] == {"s2c": [1, 4], "c2s": [4, 1]} and times_s[0] > direct_s
     assert all(len(path) > 2 for both in paths[3:] for path in both.values())
     assert min(times_s[3:]) < direct_s / 2
-    # The guess was 100. A tunnel's counters also count what fills the queue further on.
-    assert all(SLOW_MBPS / 2 < capacities[link] < 4 * SLOW_MBPS for link in ("1-4", "4-1"))
+    assert [capacities["1-4"], capacities["4-1"]] == pytest.approx([SLOW_MBPS] * 2, rel=0.5)
 
 
 @pytest.mark.emulation

@@ -177,6 +177,24 @@ def test_a_tunnel_whose_two_directions_take_turns_to_queue_carries_their_sum():
     assert polled.poll(20, 20, is_queued=True, times=2).capacity_mbps == 40
 
 
+@pytest.mark.parametrize("download_mbps", [0.6, 1.2, 2])
+def test_the_end_of_a_download_does_not_stay_in_the_capacity_of_the_upload(download_mbps):
+    """The two ends are polled at different times, so their latest samples can add up to more."""
+    polled = Polled(is_tunnel=True)
+    polled.store.add(2, 1, is_tunnel=True)
+    for back_mbps in (download_mbps, 0, 0):
+        polled.store.record_load(2, 1, Load(polled.now + 0.5, 1, back_mbps, is_queued=True))
+        link = polled.poll(2, 2, is_queued=True)
+    assert link.capacity_mbps == 2
+
+
+@pytest.mark.parametrize("rates", [(25, 40, 25), (25, 10), (40, 25, 25)])
+def test_a_lowered_capacity_does_not_follow_passing_dips(rates):
+    polled = Polled()
+    polled.poll(40, 40, is_queued=True, times=2)
+    assert {polled.poll(rate, rate, is_queued=True).capacity_mbps for rate in rates} == {40}
+
+
 @given(st.lists(st.tuples(*[st.floats() | st.floats(0, 500)] * 3, st.booleans())))
 def test_any_rates_give_a_load_within_the_capacity(polls):
     polled = Polled()
