@@ -1,10 +1,8 @@
 """What the controller learns of real links: Open vSwitch, shaped queues and TCP."""
 
-import socket
 import subprocess
-import threading
 import time
-from contextlib import suppress
+from tempfile import mkdtemp
 
 import pytest
 
@@ -19,26 +17,6 @@ pytestmark = pytest.mark.emulation
 A = {"a": "10.0.0.2"}
 
 
-def start_stream(net, src, dst):
-    """Send over TCP as fast as the path allows. The function returned ends that."""
-    with emulation.host_socket(net, dst) as listener:
-        listener.bind((net.mininet[dst].IP(), 0))
-        listener.listen()
-        sender = emulation.host_socket(net, src)
-        sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
-        sender.connect(listener.getsockname())
-        receiver = listener.accept()[0]
-
-    def repeat(step):
-        with suppress(OSError):
-            while step():
-                pass
-
-    for step in (lambda: sender.send(bytes(2**14)), lambda: receiver.recv(2**16)):
-        threading.Thread(target=repeat, args=(step,), daemon=True).start()
-    return lambda: sender.shutdown(socket.SHUT_WR)
-
-
 def slow_link_then_ended_background(folder, scheduler):
     """The direct link is configured at 10 Mbit/s like the others, and carries 2."""
     hosts = {"server": 1, "a": 2, "x": 1, "y": 3}
@@ -47,16 +25,16 @@ def slow_link_then_ended_background(folder, scheduler):
         controller.wait_for_links(6)
         rounds = []
         for number in range(1, 5):
-            path = controller.estimate(A, round=number).paths["a"].s2c
+            path = controller.route(A, round=number).paths["a"].s2c
             took_s = emulation.transfer(net, "server", "a", 10**6)
             controller.client.report(ReportRequest(round=number, measurements={"a": (took_s, 0)}))
             rounds.append((path, took_s))
         result = {"rounds": rounds, "capacity_mbps": controller.links()[1, 2].capacity_mbps}
 
-        stop = start_stream(net, "x", "y")
+        stop = emulation.start_stream(net, "x", "y")
         wait_for(lambda: controller.links()[1, 3].tcp_mbps > 8, "the background to show")
         wait_for(lambda: "tp_src" in " ".join(net.rules(3)), "the flow to be sampled")
-        start_stream(net, "server", "a")
+        emulation.start_stream(net, "server", "a")
         time.sleep(3)
         result["held_mbps"] = controller.links()[1, 3].tcp_mbps
         stop()
@@ -65,8 +43,9 @@ def slow_link_then_ended_background(folder, scheduler):
         return result | {"ended_after_s": time.monotonic() - stopped_s}
 
 
+@emulation.measures_rates
 def test_a_slow_link_is_left_and_ended_background_is_seen_under_unbroken_training(tmp_path):
-    result = emulation.isolated(slow_link_then_ended_background, str(tmp_path), "tuned")
+    result = emulation.isolated(slow_link_then_ended_background, mkdtemp(dir=tmp_path), "tuned")
     print(result)
     paths = [path for path, _ in result["rounds"]]
     assert (paths[0], paths[3]) == ([1, 2], [1, 3, 2])
@@ -81,12 +60,14 @@ def small_mtu_and_local_port(folder):
         run("ip", "link", "set", net.interface(*ends), "mtu", "1400")
     run("ip", "address", "add", "10.0.0.77/24", "dev", "s3")
     run("ip", "link", "set", "s3", "up")
-    with LiveController(folder, "os-ken") as controller:
-        wait_for(lambda: (3, 2) in controller.links(), "the links")
-        controller.estimate(A)
+    with LiveController(folder, "os-ken", poll_interval_s=0.5) as controller:
+        wait_for(lambda: {(1, 3), (3, 2)} <= controller.links().keys(), "the way round")
+        controller.route(A)
         emulation.transfer(net, "server", "a", 10**5)
-        assert "1 to 2 carries packets of 1400 bytes" in controller.log.read_text()
-        reply = controller.estimate({"local": "10.0.0.77"}, round=2)
+        # Each direction is found at its own switch's polls, and the first moves the traffic.
+        for way in ("1 to 2", "2 to 1"):
+            controller.wait_for_log(f"{way} carries packets of 1400 bytes")
+        reply = controller.route({"local": "10.0.0.77"}, round=2)
         assert reply.paths["local"].s2c == (1, 3)
         ping = ["ping", "-q", "-c", "1", "-w", "20", "10.0.0.77"]
         assert emulation.popen(net, "server", ping, stdout=subprocess.DEVNULL).wait() == 0

@@ -92,6 +92,17 @@ def test_a_link_with_a_smaller_mtu_is_named_and_routed_round_until_it_is_mended(
     assert net.estimate(round=3)["paths"]["a"]["s2c"] == [1, 2]
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_each_direction_of_a_small_link_is_named_though_the_other_was_found_first(first, caplog):
+    net = triangle().start()
+    for end in net.ends(1, 2)[first], net.ends(1, 2)[1 - first]:
+        net.mtus[end] = 1400
+        net.run(10)
+        assert (1, 2) not in net.links()
+    for way in ("1 to 2", "2 to 1"):
+        assert caplog.text.count(f"{way} carries packets of 1400 bytes") == 1
+
+
 def test_a_small_link_with_no_way_round_stays_in_use_and_the_remedy_is_named(caplog):
     net = Network([(1, 2)], {"server": 1, "a": 2})
     net.mtus = dict.fromkeys(net.cables, 1450)

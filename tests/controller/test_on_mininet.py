@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import signal
 import socket
 import ssl
@@ -11,10 +12,12 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 
 import pytest
 
 from controller.core.schedulers.greedy import Greedy
+from controller.openflow.rules import PUNT
 from mininet_topos.background import Background
 from mininet_topos.linux import run
 from mininet_topos.sandbox import wait_for
@@ -56,7 +59,7 @@ def death_and_restart(folder):
         listening = {line.split()[3] for line in run("ss", "-Hltn").splitlines()}
         assert listening == {"127.0.0.1:5555", "127.0.0.1:6653", "127.0.0.1:6633"}
         assert ping(net, "x", "server") and ping(net, "y", "server")
-        controller.estimate(A)
+        controller.route(A)
         controller.client.report(ReportRequest(round=1, measurements={"a": (70, 90)}))
         paths = controller.estimate(A, round=2).paths
         link = paths["a"].s2c[:2]
@@ -87,43 +90,55 @@ def congestion(folder, scheduler):
     size = 10**6
     with LiveController(folder, scheduler=scheduler, capacity_mbps=10) as controller:
         controller.wait_for_links(8)
-        via = controller.estimate(A, size, round=0).paths["a"].s2c[1]
+        via = controller.route(A, model_bytes=size, round=0).paths["a"].s2c[1]
         load[via, 3] = 8
         Background(net, seed=1)
         wait_for(lambda: 7 < controller.links()[via, 3].used_mbps < 9, "the load to show")
-        times_s = []
+        times_s, shunned = [], []
         for number in range(1, 7):
             reply = controller.estimate(A, size, round=number)
-            assert reply.paths["a"].s2c == (1, 6 - via, 3)
             before = net.sent_bytes()
             took_s = emulation.transfer(net, "server", "a", size)
             times_s.append(took_s)
             grown = {link: sent - before[link] for link, sent in net.sent_bytes().items()}
-            assert grown[1, 6 - via] > size > 5 * grown[1, via]
+            taken = reply.paths["a"].s2c[1]
+            assert grown[1, taken] > size > 5 * grown[1, 6 - taken]
+            shunned.append(reply.paths["a"].s2c == (1, 6 - via, 3))
             controller.client.report(ReportRequest(round=number, measurements={"a": (took_s, 0)}))
-        return reply.estimates["a"][0], median(times_s[-3:])
+        return shunned, reply.estimates["a"][0], median(times_s[-3:])
 
 
 @pytest.mark.parametrize("scheduler", ["greedy", "tuned"])
+@emulation.measures_rates
 def test_bytes_avoid_a_congested_path_and_five_reports_calibrate_the_estimate(tmp_path, scheduler):
-    estimate_s, took_s = emulation.isolated(congestion, str(tmp_path), scheduler)
+    shunned, estimate_s, took_s = emulation.isolated(congestion, mkdtemp(dir=tmp_path), scheduler)
+    assert shunned == [True] * 6
     assert estimate_s == pytest.approx(took_s, rel=0.25)
+
+
+def dropped_of_a_flood(net):
+    """Send 1,000 packets to nobody, and count all that switch 2's rule for a mute has dropped."""
+    with emulation.host_socket(net, "loud", socket.SOCK_DGRAM) as sender:
+        for _ in range(20):
+            time.sleep(0.005)
+            for _ in range(50):
+                sender.sendto(b"x", ("10.9.9.9", 9))
+    mute = rf"table={PUNT}, n_packets=(\d+),.*hard_timeout=.*in_port=.*actions=drop"
+    return sum(map(int, re.findall(mute, "\n".join(net.rules(2)))))
 
 
 def failures(folder):
     net = emulation.network(SQUARE, {"server": 1, "a": 3, "loud": 2})
-    with (
-        LiveController(folder, "os-ken", metrics_port=9100) as controller,
-        ThreadPoolExecutor() as pool,
-    ):
+    with LiveController(folder, "os-ken", metrics_port=9100) as controller:
         controller.wait_for_links(8)
-        via = controller.estimate(A).paths["a"].s2c[1]
+        via = controller.route(A).paths["a"].s2c[1]
         other = 6 - via
-        transfer = pool.submit(carried, net, (other, 3), 4 * 10**6)
+        stop = emulation.start_stream(net, "server", "a")
         wait_for(lambda: net.sent_bytes()[via, 3] > 10**5, "the transfer to start")
         net.set_link(via, 3, up=False)
         wait_for(lambda: "nw_dst=10.0.0.2" in " ".join(net.rules(other)), "the repair")
-        assert transfer.result() > 10**6
+        wait_for(lambda: net.sent_bytes()[other, 3] > 10**6, "the transfer to go on")
+        stop()
         net.set_link(other, 3, up=False)
         controller.wait_for_links(4)
         assert controller.estimate(A, round=2).unreachable == ["a"]
@@ -132,8 +147,9 @@ def failures(folder):
         full = ["flow_limit=1", "overflow_policy=refuse", "--", "set", "bridge", f"s{via}"]
         run("ovs-vsctl", "--", "--id=@t", "create", "Flow_Table", *full, "flow_tables:1=@t")
         net.set_link(via, 3, up=True)
+        connections = metric("switch_connections_total")
         net.reconnect(1)
-        wait_for(lambda: metric("switch_connections_total") == 5, "the switch to reconnect")
+        wait_for(lambda: metric("switch_connections_total") > connections, "a new connection")
         controller.wait_for_links(6)
         assert controller.estimate(A, round=3).unreachable == ["a"]
         run("ovs-vsctl", "clear", "bridge", f"s{via}", "flow_tables")
@@ -150,14 +166,8 @@ def failures(folder):
             "loud-eth0",
         ]
         emulation.popen(net, "loud", neighbour).wait()
-        before = metric("packet_ins_total")
-        with emulation.host_socket(net, "loud", socket.SOCK_DGRAM) as sender:
-            for _ in range(200):
-                time.sleep(0.005)
-                for _ in range(50):
-                    sender.sendto(b"x", ("10.9.9.9", 9))
-        wait_for(lambda: "muting switch 2" in controller.log.read_text(), "the mute")
-        assert metric("packet_ins_total") - before < 5_000
+        wait_for(lambda: dropped_of_a_flood(net) > 1000, "the switch to drop the flood", every_s=0)
+        assert "muting switch 2" in controller.log.read_text()
         assert controller.estimate(A, round=5).unreachable == []
 
 
@@ -184,8 +194,9 @@ def long_solve(folder):
     config = {"scheduler": "spinning:Spinning", "metrics_port": 9100}
     with LiveController(folder, **config) as controller, ThreadPoolExecutor() as pool:
         controller.wait_for_links(8)
+        assert ping(net, "server", "a")
         reply = pool.submit(controller.estimate, A)
-        wait_for(lambda: "still solving" in controller.log.read_text(), "the solve to start")
+        controller.wait_for_log("still solving")
         for up, links in ((False, 6), (True, 8)):
             net.set_link(1, 2, up)
             wait_for(lambda links=links: metric("links") == links, "the change to be seen")
@@ -212,7 +223,7 @@ def over_tls(folder, framework):
     }
     net = emulation.network(SQUARE, {"server": 1, "a": 3})
     with LiveController(folder, framework, openflow_tls=tls, metrics_port=9100) as controller:
-        wait_for(lambda: "refused a switch" in controller.log.read_text(), "plain TCP to fail")
+        controller.wait_for_log("refused a switch")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         for name in (None, "stranger"):
@@ -228,7 +239,7 @@ def over_tls(folder, framework):
         for dpid in net.layout.graph:
             run("ovs-vsctl", "set-controller", f"s{dpid}", "ssl:127.0.0.1:6653")
         controller.wait_for_links(8)
-        link = controller.estimate(A).paths["a"].s2c[:2]
+        link = controller.route(A).paths["a"].s2c[:2]
         assert carried(net, link, 10**5) > 10**5
 
 

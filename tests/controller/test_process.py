@@ -15,13 +15,11 @@ from sdn_protocol.client import ControllerError, ZmqController
 from sdn_protocol.keys import make_keys
 from sdn_protocol.messages import MAX_REQUEST_BYTES
 from tests.support.live_controller import LiveController
+from tests.support.streams import free_port
 
 
 def ports():
-    anywhere = "127.0.0.1", 0
-    with socket.create_server(anywhere) as one, socket.create_server(anywhere) as other:
-        listen, openflow = one.getsockname()[1], other.getsockname()[1]
-    return {"listen": f"tcp://127.0.0.1:{listen}", "openflow_port": openflow}
+    return {"listen": f"tcp://127.0.0.1:{free_port()}", "openflow_port": free_port()}
 
 
 def test_a_plain_req_socket_gets_an_answer_to_anything(tmp_path):
@@ -49,13 +47,15 @@ def test_curve_lets_in_only_the_allowed_keys(tmp_path, framework):
     with LiveController(tmp_path, framework, keys=str(ours), **ports()) as controller:
         with closing(ZmqController(controller.endpoint, 60, ours)) as client:
             assert client.snapshot().ok
-        for keys in (None, theirs):
+
+        def log_after_a_try(keys):
             client = ZmqController(controller.endpoint, 0.5, keys)
-            with closing(client):
-                with pytest.raises(ControllerError):
-                    client.snapshot()
-                if keys:
-                    wait_for(lambda: "key is not allowed" in controller.log.read_text(), "refusal")
+            with closing(client), pytest.raises(ControllerError):
+                client.snapshot()
+            return controller.log.read_text()
+
+        log_after_a_try(None)
+        wait_for(lambda: "key is not allowed" in log_after_a_try(theirs), "the refusal")
 
 
 @pytest.mark.parametrize(

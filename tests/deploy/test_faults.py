@@ -2,12 +2,14 @@
 
 import csv
 import json
+import os
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from safetensors.numpy import load_file
 from flserver import deploy
 from flserver.errors import RunError
 from flserver.grids.stream import StreamGrid
+from sdn_protocol.client import ZmqController
 from tests.support import parties, streams
 from tests.support.streams import PATIENCE_S, until
 
@@ -76,6 +79,11 @@ class Scene:
         )[0]
 
 
+def wait_until_stopped(process):
+    """A SIGCONT that came before the process stops itself would be lost."""
+    until(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG), "its SIGSTOP")
+
+
 @pytest.fixture
 def scene(tmp_path):
     scene = Scene(tmp_path / "run")
@@ -106,7 +114,8 @@ def test_a_round_ends_at_its_deadline_and_takes_a_hung_client_back(scene, caplog
     scene.client("a")
     hung = scene.client("b", signal.SIGSTOP)
     with scene.training(min_clients=2, deadline_s=2) as run:
-        until(lambda: len(scene.rows(client="a", outcome="merged")) > 5, "rounds without b")
+        wait_until_stopped(hung)
+        scene.next_task(client="a", outcome="merged")
         assert "ends at its deadline" in caplog.text
         assert len(scene.rows(client="b", outcome="merged")) <= 1
         hung.send_signal(signal.SIGCONT)
@@ -119,7 +128,8 @@ def test_nan_is_refused_logged_and_counted_on_time_and_late(scene, caplog, metho
     scene.client("a")
     spoiler = scene.client("b", signal.SIGSTOP, spoiled=2)
     with scene.training(method=method, min_clients=2, deadline_s=3) as run:
-        until(lambda: len(scene.rows("rounds")) > 3, "rounds without b's second update")
+        wait_until_stopped(spoiler)
+        scene.next_task(client="a", outcome="merged")
         spoiler.send_signal(signal.SIGCONT)
         until(lambda: scene.rows(client="b", outcome="merged"), "b's first sound update")
     on_time, late = scene.rows(client="b", outcome="refused")
@@ -134,6 +144,7 @@ def test_a_hung_client_is_dropped_for_its_silence_and_reconnects(scene):
     scene.client("a")
     hung = scene.client("b", signal.SIGSTOP)
     with scene.training(silence_s=2, min_clients=2) as run:
+        wait_until_stopped(hung)
         until(lambda: scene.rows(client="b", outcome="failed"), "b's silence")
         hung.send_signal(signal.SIGCONT)
         scene.next_task(client="b", outcome="merged")
@@ -181,7 +192,8 @@ def test_training_outlasts_a_controller_that_hangs_and_dies_and_returns_to_it(sc
     def from_history(row):
         return row["predicted_s2c_s"] and not advised(row)
 
-    monkeypatch.setattr("flserver.planning.controller_link.RETRY_S", 2)
+    monkeypatch.setattr("flserver.planning.controller_link.RETRY_S", 1)
+    monkeypatch.setattr(deploy, "ZmqController", partial(ZmqController, timeout_s=1))
     endpoint = f"tcp://127.0.0.1:{streams.free_port()}"
     controller = scene.party("controller", endpoint)
     scene.client("a")

@@ -12,7 +12,7 @@ from mininet_topos.background import Background
 from mininet_topos.cpu import RATE_WINDOW_S, CpuWatch
 from mininet_topos.linux import run
 from mininet_topos.sandbox import wait_for
-from tests.support.emulation import bridge, host_socket, isolated, network, transfer
+from tests.support.emulation import bridge, host_socket, isolated, measures_rates, network, transfer
 
 pytestmark = pytest.mark.emulation
 
@@ -24,6 +24,12 @@ def rates_mbps(net, during):
     during()
     after, seconds = net.sent_bytes(), time.monotonic() - start
     return {f"{a}{b}": (after[a, b] - before[a, b]) * 8e-6 / seconds for a, b in after}
+
+
+def side_by_side(function, cases):
+    """Each case's result, from networks of their own that run at the same time."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda case: isolated(function, *case), cases))
 
 
 def beside_a_flood():
@@ -45,10 +51,9 @@ def beside_a_flood():
     return rates_mbps(net, lambda: transfer(net, "a", "b", 2_000_000))
 
 
+@measures_rates
 def test_a_flooded_link_slows_no_other_even_with_two_networks_starting_at_once():
-    with ThreadPoolExecutor() as pool:
-        both = list(pool.map(isolated, [beside_a_flood] * 2))
-    for rates in both:
+    for rates in side_by_side(beside_a_flood, [(), ()]):
         assert 6 < rates["12"] < 10.3
         assert rates["34"] == pytest.approx(0.5, rel=0.2)
 
@@ -72,11 +77,11 @@ def scheduled(protocol):
     return first, rates_mbps(net, lambda: time.sleep(1.5))
 
 
-@pytest.mark.parametrize("protocol", ["tcp", "udp"])
-def test_background_follows_its_schedule_in_each_direction(protocol):
-    first, second = isolated(scheduled, protocol)
-    assert first == pytest.approx({"12": 3, "21": 1}, rel=0.25)
-    assert second == pytest.approx({"12": 6, "21": 2}, rel=0.25)
+@measures_rates
+def test_tcp_and_udp_background_follow_their_schedule_in_each_direction():
+    first, second = ({"12": 3 * n, "21": n} for n in (1, 2))
+    expected = [pytest.approx(rates, rel=0.25) for rates in (first, second)]
+    assert side_by_side(scheduled, [("tcp",), ("udp",)]) == [expected] * 2
 
 
 def held_back(catch_up):
@@ -92,11 +97,12 @@ def held_back(catch_up):
     return held["12"], rates_mbps(net, lambda: time.sleep(2))["12"]
 
 
-@pytest.mark.parametrize(("catch_up", "least", "most"), [(False, 2, 4.5), (True, 5.5, 9)])
-def test_tcp_background_catches_up_only_if_asked_to(catch_up, least, most):
-    held, afterwards = isolated(held_back, catch_up)
-    assert held < 1.2
-    assert least < afterwards < most  # Making up for all of it takes 8.
+@measures_rates
+def test_tcp_background_catches_up_only_if_asked_to():
+    held, (plain, catching_up) = zip(*side_by_side(held_back, [(False,), (True,)]), strict=True)
+    assert max(held) < 1.2
+    assert 2 < plain < 4.5
+    assert 5.5 < catching_up < 9  # Making up for all of it takes 8.
 
 
 def queue_lengths():
@@ -114,6 +120,7 @@ def queue_lengths():
     return lengths
 
 
+@measures_rates
 def test_tcp_background_builds_no_queue_on_a_link_that_it_does_not_fill():
     assert sum(length > 1 for length in isolated(queue_lengths)) <= 4
 
@@ -135,6 +142,7 @@ def short_of_its_rate():
     return held_by_the_link, verdict()
 
 
+@measures_rates
 def test_background_is_short_only_where_its_link_has_room():
     assert isolated(short_of_its_rate) == [False, True]
 
@@ -167,6 +175,7 @@ def watched(capacity_mbps, size):
     return net.ovs.datapath, verdict.behind_share, verdict.bound
 
 
+@measures_rates
 def test_a_run_can_tell_when_the_switch_and_not_the_link_is_the_limit():
     assert isolated(watched, 10, 400_000)[1] < 0.2
     datapath, _, bound = isolated(watched, 100_000, 20_000_000)

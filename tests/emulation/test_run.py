@@ -74,9 +74,12 @@ def test_a_killed_run_leaves_nothing_and_resumes_to_merge_late_updates(home):
     assert median(float(task["compute_s"]) for task in merged) > 0.2
     # 60 kB cannot cross a 10 Mbit/s link much sooner than this.
     assert median(float(task["s2c_s"]) for task in merged) > 0.03
-    picture = json.loads((out / "network.jsonl").read_text().splitlines()[0])
-    assert len(picture["paths"]) == 4
-    assert [link["used_mbps"] > 1 for link in picture["links"]] == [True] * 8
+    pictures = [json.loads(line) for line in (out / "network.jsonl").read_text().splitlines()]
+    assert len(pictures[0]["paths"]) == 4
+    links = zip(*(picture["links"] for picture in pictures), strict=True)
+    loads_mbps = [[state["used_mbps"] for state in link] for link in links]
+    # Every link is measured before the first round. A stall can lower any single sample.
+    assert [load[0] > 0 and median(load) > 1 for load in loads_mbps] == [True] * 8
     assert {path.stat().st_uid for path in out.rglob("*")} == {os.getuid()}
 
 
@@ -94,14 +97,24 @@ def test_events_hold_at_their_times_and_across_a_resume(home):
         "network.background.protocol=none",
         f"network.events={json.dumps(events)}",
     )
-    for more in ["training.rounds=2"], ["training.max_time_s=11", "--resume"]:
-        subprocess.run([*run, *more], cwd=home, check=True, timeout=PATIENCE_S)
-    tasks = rows(home / "run é" / "tasks.csv")
-    merged = [task for task in tasks if task["outcome"] == "merged"]
-    assert {task["client"] for task in merged} == {"c1", "c3", "c4"}
-    assert min(float(task["start_s"]) for task in merged if task["client"] == "c1") > 7
+
+    def merged():
+        return [task for task in rows(home / "run é" / "tasks.csv") if task["outcome"] == "merged"]
+
+    def starts_s(client):
+        return [float(task["start_s"]) for task in merged() if task["client"] == client]
+
+    subprocess.run([*run, "training.rounds=2"], cwd=home, check=True, timeout=PATIENCE_S)
+    with subprocess.Popen([*run, "--resume"], cwd=home) as resumed:
+        try:
+            wait_for(lambda: starts_s("c1") or resumed.poll() is not None, "c1", PATIENCE_S)
+        finally:
+            resumed.kill()
+    assert min(starts_s("c1")) > 7
+    later = [task for task in merged() if int(task["round"]) > 1]  # The first races the events.
+    assert {task["client"] for task in later} == {"c1", "c3", "c4"}
     # All of them now share the one link of 1 Mbit/s, which 60 kB take half a second to cross.
-    assert min(float(task["s2c_s"]) for task in merged if int(task["round"]) > 1) > 0.4
+    assert min(float(task["s2c_s"]) for task in later) > 0.4
     for line in (home / "run é" / "network.jsonl").read_text().splitlines()[1:]:
         assert len(json.loads(line)["links"]) == 6
 

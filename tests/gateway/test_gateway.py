@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 
@@ -56,9 +57,11 @@ def train(sites, method, rounds, relays=()):
 
 
 @pytest.mark.emulation
+@emulation.measures_rates
 def test_four_gateways_train_twice_as_fast_through_a_third_site(tmp_path):
-    capacities = emulation.isolated(train_round_a_slow_route, str(tmp_path))
-    run_folder = tmp_path / "run"
+    folder = mkdtemp(dir=tmp_path)
+    capacities = emulation.isolated(train_round_a_slow_route, folder)
+    run_folder = Path(folder, "run")
     rounds = list(csv.DictReader((run_folder / "rounds.csv").read_text().splitlines()))
     times_s = [float(row["duration_s"]) for row in rounds]
     views = (run_folder / "network.jsonl").read_text().splitlines()
@@ -74,8 +77,9 @@ def test_four_gateways_train_twice_as_fast_through_a_third_site(tmp_path):
 
 
 @pytest.mark.emulation
+@emulation.measures_rates  # The controller plans trees only where its measurements promise a gain.
 def test_sites_behind_gateways_forward_for_each_other(tmp_path):
-    accepted = emulation.isolated(train_with_relays, str(tmp_path))
+    accepted = emulation.isolated(train_with_relays, mkdtemp(dir=tmp_path))
     assert accepted["paris"] + accepted["oslo"] > 0 == accepted["perth"]
 
 

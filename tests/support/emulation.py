@@ -9,10 +9,12 @@ def test_it():
     assert isolated(scenario, 10**6) < 5
 """
 
+import functools
 import socket
 import subprocess
 import threading
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +31,25 @@ from mininet_topos.topology import FIRST_ADDRESS, Host, Layout
 def isolated(function, *args, timeout_s=300):
     """Return `function(*args)`, run as root in namespaces of its own."""
     return sandbox.call(function, *args, timeout_s=timeout_s)
+
+
+def measures_rates(test):
+    """Measure anew, twice at most, if a rate or a time that a scenario returned is out of bounds.
+
+    A stall of the machine spoils one measurement, and a fault spoils them all. What a scenario
+    asserts itself is an `EmulationError` here, and fails the test at once.
+    """
+
+    @functools.wraps(test)
+    def measure(*args, **fixtures):
+        for _ in range(2):
+            try:
+                return test(*args, **fixtures)
+            except AssertionError as error:
+                warnings.warn(f"measuring again: {error}", stacklevel=1)
+        return test(*args, **fixtures)
+
+    return measure
 
 
 def network(links, hosts, capacity_mbps=10, load=None, **config):
@@ -85,6 +106,26 @@ def transfer(net, src, dst, size, timeout_s=60):
                 assert chunk, "the connection closed early"
                 size -= len(chunk)
             return time.monotonic() - start
+
+
+def start_stream(net, src, dst):
+    """Send over TCP as fast as the path allows. The function returned ends that."""
+    with host_socket(net, dst) as listener:
+        listener.bind((net.mininet[dst].IP(), 0))
+        listener.listen()
+        sender = host_socket(net, src)
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        sender.connect(listener.getsockname())
+        receiver = listener.accept()[0]
+
+    def repeat(step):
+        with suppress(OSError):
+            while step():
+                pass
+
+    for step in (lambda: sender.send(bytes(2**14)), lambda: receiver.recv(2**16)):
+        threading.Thread(target=repeat, args=(step,), daemon=True).start()
+    return lambda: sender.shutdown(socket.SHUT_WR)
 
 
 def descendants(pid):

@@ -56,6 +56,20 @@ class LiveController:
             )
         )
 
+    def route(self, clients, **options):
+        """The first estimate that reaches every client. One gives hosts only 1.5 s to answer."""
+        replies = []
+
+        def reaches_all():
+            replies.append(self.estimate(clients, **options))
+            return not replies[-1].unreachable
+
+        wait_for(reaches_all, "a path to every client")
+        return replies[-1]
+
+    def wait_for_log(self, words):
+        wait_for(lambda: words in self.log.read_text(), f"the controller to say '{words}'")
+
     def __enter__(self):
         return self
 

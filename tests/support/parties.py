@@ -42,11 +42,10 @@ def zeros():
 
 
 def train_in_step(grid, method, rounds, **settings):
-    """Two clients in every round, so that the result does not depend on their times."""
+    """Two clients and one codec in every round, so that no time changes the result."""
     options = {"split": False} if method == "tuned" else {}
-    return deploy.start(
-        None, grid, zeros(), rounds, method=method, min_clients=2, options=options, **settings
-    )
+    settings |= {"method": method, "min_clients": 2, "options": options, "codec": "none"}
+    return deploy.start(None, grid, zeros(), rounds, **settings)
 
 
 def server(listen, out, method, rounds, how):

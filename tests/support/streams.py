@@ -1,6 +1,9 @@
 """Small clients for a `StreamGrid`: stock ones, one that speaks raw frames, and a slow link."""
 
 import contextlib
+import itertools
+import math
+import os
 import queue
 import socket
 import struct
@@ -19,6 +22,8 @@ from flcommon import frames, wire
 from flcommon.wire import Step
 
 PATIENCE_S = 60
+#: Below the range from which the kernel gives out ports, so that nothing takes one in the meantime.
+_PORTS = itertools.count(20_000 + os.getpid() % 100 * 100)
 
 app = ClientApp()
 
@@ -36,6 +41,18 @@ def add_one(message, context):
     metrics = MetricRecord({"num-examples": 1, "tasks": seen["tasks"]})
     content = RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics})
     return Message(content, reply_to=message)
+
+
+class HeldApp:
+    """`app`, which starts a task and then waits for `release`."""
+
+    def __init__(self):
+        self.started, self.release = threading.Event(), threading.Event()
+
+    def __call__(self, message, context):
+        self.started.set()
+        self.release.wait(PATIENCE_S)
+        return app(message, context)
 
 
 def model(floats=4, tensors=1):
@@ -73,8 +90,11 @@ def exchange(grid, message):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port for a server that starts later. No two calls give the same."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            break
+    return port
 
 
 def serve(address, name, client_app=app, **options):
@@ -146,6 +166,8 @@ class Link:
         #: While true, new connections are closed at once.
         self.down = False
         self.bytes = {"up": 0, "down": 0}
+        #: Once so many bytes have passed, the rest is swallowed.
+        self.limits = {"up": math.inf, "down": math.inf}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def freeze(self):
@@ -186,6 +208,8 @@ class Link:
         with contextlib.suppress(OSError):
             while data := source.recv(2**14):
                 time.sleep(len(data) / self._rates[direction])
+                if self.bytes[direction] >= self.limits[direction]:
+                    self._frozen.append(source)
                 if source not in self._frozen:
                     self.bytes[direction] += len(data)
                     sink.sendall(data)

@@ -1,5 +1,6 @@
 """Tasks and transfers through connections that break, on loopback."""
 
+import math
 import random
 import threading
 import time
@@ -13,31 +14,29 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flserver import deploy
 from flserver.grids.stream import StreamGrid
 from tests.support import streams
-from tests.support.streams import PATIENCE_S, exchange, model, node_of, reply_to, task, until
+from tests.support.streams import (
+    PATIENCE_S,
+    HeldApp,
+    exchange,
+    model,
+    node_of,
+    reply_to,
+    task,
+    until,
+)
 
 ANY_PORT = "127.0.0.1:0"
 
 
-class HeldApp:
-    """`streams.app`, which starts a task and then waits for `release`."""
-
-    def __init__(self):
-        self.started, self.release = threading.Event(), threading.Event()
-
-    def __call__(self, message, context):
-        self.started.set()
-        self.release.wait(PATIENCE_S)
-        return streams.app(message, context)
-
-
 def train_through_links(reset_every_s):
-    """Three rounds of two sites, with tasks of 0.6 s and transfers of 0.25 s."""
+    """Three rounds of two sites, with tasks of 0.6 s and transfers of 0.25 s if disturbed."""
     trained, over = Counter(), threading.Event()
+    task_s, rate = (0.6, 4e6) if reset_every_s else (0, 1e12)
 
     def app(factor):
         def train(message, _):
             trained[factor, message.metadata.message_type] += 1
-            time.sleep(0.6 * (message.metadata.message_type == "train"))
+            time.sleep(task_s * (message.metadata.message_type == "train"))
             arrays = ArrayRecord({"w": Array(message.content["arrays"]["w"].numpy() * factor + 1)})
             content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
             return Message(content, reply_to=message)
@@ -50,7 +49,7 @@ def train_through_links(reset_every_s):
 
     initial = ArrayRecord({"w": Array(np.linspace(0, 1, 250_000, dtype=np.float32))})
     with StreamGrid(ANY_PORT) as grid:
-        links = {factor: streams.Link(grid.address, 4e6, 4e6) for factor in (1, 2)}
+        links = {factor: streams.Link(grid.address, rate, rate) for factor in (1, 2)}
         sites = [streams.serve(link.address, f"s{n}", app(n)) for n, link in links.items()]
         for seed, link in links.items():
             threading.Thread(target=disturb, args=(link, random.Random(seed)), daemon=True).start()
@@ -75,9 +74,13 @@ def test_a_run_with_resets_all_along_equals_an_undisturbed_one():
 def test_a_transfer_goes_on_from_where_it_was_cut(direction):
     with StreamGrid(ANY_PORT) as grid:
         link = streams.Link(grid.address, 4e6, 4e6)
+        link.limits[direction] = 1e6
         streams.serve(link.address, "a")
         (task_id,) = grid.push_messages([task(node_of(grid, "a"), model(500_000))])
-        until(lambda: link.bytes[direction] > 1e6)
+        until(lambda: link.bytes[direction] >= 1e6)
+        time.sleep(0.3)  # A reset also loses what the receiver has yet to read.
+        link.freeze()
+        link.limits[direction] = math.inf
         link.reset()
         content = reply_to(grid, task_id).content
     assert np.all(content["arrays"]["w0"].numpy() == 1) and content["metrics"]["tasks"] == 1
@@ -100,6 +103,7 @@ def test_a_long_task_outlasts_an_outage_that_is_longer_than_the_limit_on_silence
         link, app = streams.Link(grid.address), HeldApp()
         streams.serve(link.address, "a", app)
         (task_id,) = grid.push_messages([task(node_of(grid, "a"))])
+        assert app.started.wait(PATIENCE_S)
         time.sleep(3)
         link.down = True
         link.reset()

@@ -118,13 +118,14 @@ def test_a_refused_request_changes_no_file(folder, server_names, sites, cause):
 
 
 def test_a_revoked_site_is_shut_out_in_its_task_and_stays_out(grid, folder):
-    paris, _ = (
-        streams.serve(grid.address, n, keys=folder / "sites" / n) for n in ("paris", "oslo")
-    )
-    (task_id,) = grid.push_messages([task(node_of(grid, "paris"), sleep=2)])
+    held = streams.HeldApp()
+    paris = streams.serve(grid.address, "paris", held, keys=folder / "sites/paris")
+    streams.serve(grid.address, "oslo", keys=folder / "sites/oslo")
+    (task_id,) = grid.push_messages([task(node_of(grid, "paris"))])
     (folder / "server/revoked.txt").write_bytes(b"\xef\xbb\xbf# lost laptop\r\n rome ")
     assert CliRunner().invoke(site.keys, [str(folder), "--revoke", "paris"]).exit_code == 0
     assert reply_to(grid, task_id).error.reason == "it is revoked"
+    held.release.set()
     assert "paris is revoked" in str(paris.exception(PATIENCE_S))
     assert exchange(grid, task(node_of(grid, "oslo"))).has_content()
     with pytest.raises(InputError, match="rome is revoked"):
