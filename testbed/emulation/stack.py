@@ -1,46 +1,32 @@
 """The supervisor: as root in the sandbox, it starts each part of a run and watches over it."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
 import time
-from contextlib import closing
-from importlib.resources import files
 
 from hybridflow_utils.files import write_atomic
-from mininet_topos import links, topology
-from mininet_topos.background import Background
+from mininet_topos import links
 from mininet_topos.cpu import CpuVerdict, CpuWatch
 from mininet_topos.events import Timeline
-from mininet_topos.linux import EmulationError, favour
-from mininet_topos.network import OPENFLOW_PORT, EmulatedNetwork
-from mininet_topos.sandbox import python_path, wait_for
-from sdn_protocol.client import ControllerError, ZmqController
-from testbed.config import load
 from testbed.doctor import ryu_manager
+from testbed.emulation.controlled_network import ControlledNetwork
 from testbed.emulation.fork_server import Child, ForkServer, failure
 from testbed.emulation.job import (
     CONNECTED,
-    CONTROLLER_ENDPOINT,
     DONE,
     FACTS,
     GO,
-    SHARED,
     EmulationJob,
 )
-from testbed.folder import CONFIG
 
 WARM_UP_POLLS = 3.5
 """The link store averages three samples, and the first poll may come at any moment."""
 FLOW_STATS_S = 0.5
 """Open vSwitch brings its flow counters up to date this often, however often it is polled."""
 WATCH_EVERY_S = 0.1
-DISCOVERY_S = 120.0
 
 
-class Stack:
+class Stack(ControlledNetwork):
     """A run that is training by the time the constructor returns.
 
     The slow steps overlap: torch and the data load while the controller and the switches start,
@@ -48,19 +34,11 @@ class Stack:
     """
 
     def __init__(self, job: EmulationJob) -> None:
-        self.job = job
-        self.config = job.config or load(job.out / CONFIG)
-        self.layout = topology.build(self.config.network, self.config.seed)
+        super().__init__(job)
         self._provenance = links.provenance(self.layout.links, self.config.network)
         self.processes: dict[str, Child] = {}
-        SHARED.mkdir(mode=0o700)
-        os.chown(SHARED, job.user.uid, job.user.gid)
         self._forks = ForkServer(job, self.config, self.layout)
-        self.controller = self.start_controller()
-        self.network = EmulatedNetwork(self.layout, self.config.network)
-        self._await_links()
-        background = Background(self.network, self.config.seed)
-        wait_for(background.flowing, "the background traffic to flow", DISCOVERY_S)
+        background = self.start_network()
         sample_s = max(self.config.controller.poll_interval_s, FLOW_STATS_S)
         sampled = time.monotonic() + WARM_UP_POLLS * sample_s
         for host in self.layout.server, *self.layout.clients:
@@ -85,39 +63,6 @@ class Stack:
     def start(self, host: str, resume: bool = False) -> None:
         """Start the server or a client, at first or after its process has ended."""
         self.processes[host] = self._forks.spawn(host, self.network.namespace(host), resume)
-
-    def start_controller(self) -> subprocess.Popen[bytes]:
-        """Start the controller: under the real `ryu-manager` where that is installed."""
-        settings = self.config.controller.model_dump(mode="json") | {
-            "listen": CONTROLLER_ENDPOINT,
-            "keys": None,
-            "openflow_host": "127.0.0.1",
-            "openflow_port": OPENFLOW_PORT,
-            "openflow_tls": None,
-            "state_file": str(self.job.out / "logs" / "controller-state.json"),
-        }
-        path = SHARED / "controller.yaml"
-        write_atomic(path, json.dumps(settings))
-        command = [sys.executable, "-m", "testbed", "controller", str(path)]
-        if manager := ryu_manager():
-            command = [str(manager), str(files("controller") / "hybridflow.py")]
-        user = self.job.user
-        with user.acting():
-            log = self.job.log("controller").open("ab")
-        with log:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, "HYBRIDFLOW_CONFIG": str(path), "PYTHONPATH": python_path()},
-                user=user.uid,
-                group=user.gid,
-                extra_groups=user.groups,
-                start_new_session=True,
-            )
-        favour(process.pid)
-        return process
 
     def watch(self) -> bool:
         """Let a moment pass, and return whether the server is still at work."""
@@ -150,19 +95,6 @@ class Stack:
 
     def _serving(self) -> bool:
         return self.processes[self.layout.server.name].alive()
-
-    def _await_links(self) -> None:
-        def all_known() -> bool:
-            if self.controller.poll() is not None:
-                lines = self.job.log("controller").read_text(errors="replace").strip().split("\n")
-                raise EmulationError(f"the controller ended: {lines[-1]}")
-            try:
-                return len(controller.snapshot().links) == 2 * self.layout.graph.size()
-            except ControllerError:
-                return False
-
-        with closing(ZmqController(CONTROLLER_ENDPOINT, timeout_s=1.0)) as controller:
-            wait_for(all_known, "the controller to find every link", DISCOVERY_S, every_s=0.1)
 
     def _publish(self, cpu: CpuVerdict) -> None:
         facts = {
