@@ -1,0 +1,1 @@
+"""`tuned` against stock Flower and a ring all-reduce, on Mininet."""
