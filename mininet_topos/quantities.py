@@ -62,12 +62,12 @@ def number(text: Any) -> float:
 
 def stated(kind: Kind, attributes: Mapping[str, Any], units: Mapping[str, str]) -> Stated | None:
     """The first attribute of this kind. Its unit is in its value, in `units` or in its name."""
-    for name in sorted(attributes, key=lambda name: _rank(name, units)):
-        value = attributes[name]
-        named, in_name = _meaning(name, units)
+    names = [name for name in attributes if _meaning(name, units)[0] == kind]
+    for name in sorted(names, key=lambda name: _rank(name, units)):
+        value, in_name = attributes[name], _meaning(name, units)[1]
         if name == "LinkSpeed" and "LinkSpeedUnits" in attributes:  # The Topology Zoo's K, M or G.
             in_name = f"{attributes['LinkSpeedUnits']}bit/s"
-        if named != kind or value is None or not str(value).strip():
+        if value is None or not str(value).strip():
             continue
         match = _VALUE.fullmatch(str(value).strip())
         value, spelt = match.groups() if match else (value, in_name)

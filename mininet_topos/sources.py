@@ -7,6 +7,7 @@ import logging
 import math
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError, fromstring
@@ -28,6 +29,7 @@ _SUPPORTED = "give GraphML (.graphml), GML (.gml), node-link JSON (.json) or an 
 log = logging.getLogger(__name__)
 
 
+@cache
 def topohub_names() -> list[str]:
     """Every topology that TopoHub ships."""
     root = Path(topohub.__file__).with_name("data")
