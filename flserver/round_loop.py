@@ -202,6 +202,7 @@ class RoundLoop:
             tally.network,
             self._state(),
             evaluated,
+            last,
         )
         self._stopped()
 

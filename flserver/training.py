@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Strategy
 
 from flcommon import memory
 from flcommon.arrays import Arrays, misfit, size_bytes
-from flcommon.records import bfloat16_names, from_record, to_bfloat16, to_record
+from flcommon.records import array_bytes, bfloat16_names, from_record, to_bfloat16, to_record
 from flserver import methods
 from flserver.aggregation.privacy import stage1_for
 from flserver.aggregation.strategy import build_strategy
@@ -128,8 +128,9 @@ class Training:
     ) -> TrainingResult:
         """Train. What `facts` gives at the end is added to the summary."""
         recorder, loop = self._recorder, self._loop
+        trimming = memory.trimming(array_bytes(self._app.initial_arrays))
         try:
-            with prometheus.served(self._config.metrics_port), closing(recorder):
+            with prometheus.served(self._config.metrics_port), closing(recorder), trimming:
                 recorder.begin(first_scores)
                 loop.run()
                 figures = {

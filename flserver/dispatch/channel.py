@@ -11,6 +11,7 @@ from flcommon.arrays import Arrays
 from flcommon.codecs import CODECS, NONE, Compression, changes, outline, sums
 from flcommon.codecs.header import CHANGE, HEADER, SUM, Header
 from flcommon.codecs.outline import Part
+from flcommon.npy import as_view
 from flcommon.records import from_record, to_bfloat16, to_record
 
 
@@ -91,7 +92,7 @@ class Channel:
         if self.download.codec == NONE or list(self._shared) != list(model):
             return None
         self._charge(2 * arrays.size_bytes(model))
-        return changes.pack(self.download, self._shared, model)
+        return as_view(changes.pack(self.download, self._shared, model))  # Its record is no copy.
 
     def _bring_up_to_date(self) -> None:
         if self._is_current:
@@ -168,6 +169,8 @@ class Channel:
             if client not in self._offered:
                 raise ValueError("a coded reply answers a task that was not coded")
             self._holds[client] = self._offered.pop(client)
+            if min(self._holds.values()) == self._version and not self._offered:
+                self._steps, self._records = [], {}  # Nobody lacks them.
         if not content.config_records.get(HEADER):
             with np.errstate(all="ignore"):
                 return arrays.conform(sent, base), {}

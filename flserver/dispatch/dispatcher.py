@@ -1,5 +1,6 @@
 """Tasks in flight: at most one for each client, from its message to its update."""
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -190,6 +191,7 @@ class Dispatcher:
         )
         reply, sent = flower_internals.with_content(reply, rest), (*trained, *held)
         del content  # Each trained array is freed as its change is made.
+        gc.collect(0)  # Flower's `array_records` and its like leave cycles that hold the reply.
         change = _change({n: old for n, old in task.base.items() if n not in held}, trained)
         update = Update(
             row.client,

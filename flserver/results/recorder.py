@@ -52,7 +52,9 @@ class FinishedRound:
     #: What the checkpoint holds of the round loop.
     state: dict[str, Any]
     #: Whether every source of metrics has had its turn.
-    fully_evaluated: bool = True
+    fully_evaluated: bool
+    #: Whether the run ends with it, whatever its metrics.
+    is_last: bool
 
 
 class Recorder:
@@ -153,6 +155,8 @@ class Recorder:
             self._on_round(row, model, metrics)
         if full:
             self._monitor.require_metric(rows)
+        if not (finished.is_last or self._monitor.stops):
+            self.model = {}  # A later round gives the result, and needs the memory.
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -214,3 +216,22 @@ def test_changes_below_a_step_add_up_in_both_directions():
     client = creeping()
     run(ScriptedGrid(a=client), "smartflow", codec="int4", rounds=101, strategy={"name": "FedAvg"})
     np.testing.assert_allclose(client.seen[-1]["w"][:, 1:], 1.0, atol=0.15)
+
+
+def test_an_upload_is_freed_once_it_is_decoded():
+    """Without the garbage collector's own runs, which a few large arrays do not set off."""
+    grid, uploads, alive = ScriptedGrid(a=Client()), [], []
+    pull = grid.pull_messages
+
+    def watched(message_ids):
+        replies = pull(message_ids)
+        uploads.extend(weakref.ref(a) for r in replies for a in r.content["arrays"].values())
+        return replies
+
+    grid.pull_messages = watched
+    gc.disable()
+    try:
+        run(grid, codec="int4", rounds=2, on_round=lambda _: alive.append(uploads[-1]()))
+    finally:
+        gc.enable()
+    assert alive == [None, None]
