@@ -17,6 +17,7 @@ from controller.core.sharing import (
     LOCAL_MBPS,
     Fluid,
     forwarding_s,
+    short_weight,
     startup_s,
     wire_mbit,
 )
@@ -92,6 +93,7 @@ class SimNetwork:
         warm_s = self._poll_time(self._next_poll)
         self._steps = list(traffic.schedule(network_config, layout, seed).values())
         queue, tcp = network_config.queue_packets, network_config.background.protocol == "tcp"
+        self._tcp_queue_mbit = queue * self._mtu * 8e-6 if tcp else 0.0
         catch_up_s = self._interval_s if tcp and network_config.background.catch_up else None
         self._wires = [
             SimLink(
@@ -198,6 +200,8 @@ class SimNetwork:
         # Every method, and a resumed run, meets the same luck in a round.
         luck = random.Random(f"{self._seed}/{self._round}/{client}/{direction}{parent or ''}")
         weight = luck.lognormvariate(0, self._unevenness)
+        if self._tcp_queue_mbit:
+            weight *= short_weight(mbit, self._tcp_queue_mbit)
         upper, lower = (
             self._clients[parent] if parent else self._layout.server,
             self._clients[client],

@@ -15,8 +15,6 @@ PATHS_KEPT = 16
 MAX_FACTOR = 1000.0
 # One report moves a known factor toward a ratio at most this many times larger or smaller.
 MAX_STEP = 10.0
-# A factor within this many scatters of all clients' median is put down to chance.
-CHANCE_SCATTERS = 2.0
 
 Factor = Annotated[float, Field(gt=0, le=2 * MAX_FACTOR)]
 
@@ -93,7 +91,7 @@ class Corrections:
         """
         usual = self._by_direction[direction]
         gap = math.log(self.factor(client, direction, path) / usual)
-        chance = CHANCE_SCATTERS * self.scatter.get(direction, 0.0)
+        chance = self.scatter.get(direction, 0.0)
         return usual * math.exp(gap - chance**2 / gap) if abs(gap) > chance else usual
 
     def learn(self, ratios: Iterable[tuple[str, Direction, Path, float]]) -> None:

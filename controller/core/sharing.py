@@ -25,6 +25,9 @@ FULL_CONTENTION = 0.15
 # A flow that shares n congested links with background TCP gets the weight n ** -WEIGHT_EXPONENT.
 # Both figures are fitted to cubic on Mininet.
 WEIGHT_EXPONENT = 1.25
+# A transfer of under this many queues' length ends before its window has grown to a fair share,
+# and weighs no less than this. Both figures are fitted to cubic on Mininet.
+SETTLING_QUEUES, LEAST_WEIGHT = 8, 0.5
 # Among more transfers than this, the others notice a start or an end up to this share of that
 # transfer's time late. Without that, a round's cost would grow with the square of its clients.
 MAX_EXACT_TRANSFERS, DELAY_SHARE = 64, 0.02
@@ -49,6 +52,23 @@ def startup_s(mbit: float, rtt_s: float, rate_mbps: float) -> float:
     return HOST_DELAY_S + rtt_s / 2 + idle_s
 
 
+def short_weight(mbit: float, queue_mbit: float) -> float:
+    """A transfer's weight against background TCP, whose windows already fill the queue.
+
+    A window grows by a step each round trip, and so with the square root of what has been sent.
+    """
+    return min(max(math.sqrt(mbit / (SETTLING_QUEUES * queue_mbit)), LEAST_WEIGHT), 1.0)
+
+
+def long_path_weight(summed: float, worst: float) -> float:
+    """A flow's weight, from the sum and the largest of its links' `Pipe.contention`.
+
+    TCP's rate goes as 1 / (RTT * sqrt(loss)). Each such link adds a full queue, but fewer drops
+    than the worst, so the power lies between 1 and 1.5.
+    """
+    return float((1 + summed - worst) ** -WEIGHT_EXPONENT)
+
+
 def forwarding_s(piece_mbit: float, rtt_s: float, rate_mbps: float) -> float:
     """The time from a piece's arrival at one site to its arrival at the next."""
     return HOST_DELAY_S + rtt_s / 2 + piece_mbit / rate_mbps
@@ -59,7 +79,7 @@ class Pipe(NamedTuple):
 
     open_mbps: float  # capacity less the background that is not TCP
     tcp_mbps: float = 0.0  # the rate of background TCP with no transfer beside it
-    tcp_flows: int = 1
+    tcp_flows: float = 1  # their weight together
 
     @classmethod
     def loaded(cls, capacity_mbps: float, fixed_mbps: float, tcp_mbps: float, flows: int) -> "Pipe":
@@ -192,11 +212,7 @@ class Fluid(Generic[Key]):
         return self._fill(tightest, weights | reduced) if reduced else rates
 
     def _weight_factors(self, rates: dict[int, float]) -> Iterator[tuple[int, float]]:
-        """Factors on the weights of flows that contend with background TCP on several links.
-
-        TCP's rate goes as 1 / (RTT * sqrt(loss)). Each such link adds a full queue, but fewer
-        drops than the worst, so the power lies between 1 and 1.5.
-        """
+        """Factors on the weights of flows that contend with background TCP on several links."""
         total: dict[int, float] = {}
         worst: dict[int, float] = {}
         pipes, rate_of = self._pipes, rates.__getitem__
@@ -209,7 +225,7 @@ class Fluid(Generic[Key]):
                         worst[flow] = contention
         for flow, summed in total.items():
             if summed > worst[flow]:
-                yield flow, (1 + summed - worst[flow]) ** -WEIGHT_EXPONENT
+                yield flow, long_path_weight(summed, worst[flow])
 
     def _fill(self, heap: list[tuple[float, int]], weights: dict[int, float]) -> dict[int, float]:
         """Progressive filling: the tightest link fixes the rates of its flows, then the next.

@@ -74,6 +74,12 @@ def test_background_slows_a_transfer_which_is_not_taken_for_background(
     assert (link.used_mbps, link.tcp_mbps, link.flows) == approx((80, tcp_mbps, 1), abs=0.01)
 
 
+@pytest.mark.parametrize(("queues", "weight"), [(0.5, 0.5), (4.5, 0.75), (20, 1)])
+def test_a_transfer_of_few_queues_wins_less_from_background_tcp(triangle, queues, weight):
+    _, network = triangle("tcp", (0, 90), queue_packets=round(100 / queues / 0.012))
+    assert download_s(network) == approx((1 + weight) / weight, abs=0.01)
+
+
 def test_a_short_queue_drops_udp_only_while_transfers_fill_it(triangle):
     _, network = triangle("udp", (0, 90), queue_packets=10)
     assert download_s(network) == approx(100 / (10 + 7.2), abs=0.01)

@@ -53,6 +53,20 @@ def test_shares_follow_what_background_leaves_in_each_direction():
     assert through == [0.25, 0.5]
 
 
+def test_a_hop_across_several_links_full_of_tcp_carries_less():
+    def share_and_time(crowded):
+        ring = [(1, 10), (10, 11), (11, 2), *RING[1:]]
+        states = {link: {"used_mbps": 90, "tcp_mbps": 90} for link in ring[:crowded]}
+        offer = ask(
+            snapshot(ring, states), asked={"download_bytes": 8 * SIZE}, model_bytes=8 * SIZE
+        ).relay
+        through = sum(tree.share for tree in offer.download if tree.parents["c2"] is None)
+        return through, offer.download_s / (8 * LINK_S)
+
+    assert share_and_time(1)[1] == approx(0.75, abs=0.03)  # Two or three eighths are as quick.
+    assert share_and_time(3) == approx((0.125, 0.875), abs=0.03)
+
+
 def test_a_site_that_accepts_nobody_is_a_leaf():
     offer = ask(snapshot(LINE), asked={"relays": ["c3", "c5", "c7"]}).relay
     assert {p for tree in offer.download for p in tree.parents.values()} == {None, "c3", "c5", "c7"}

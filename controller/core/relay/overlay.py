@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from controller.core.graph import Direction, Network, Path
 from controller.core.schedulers.round_model import pipe_of
-from controller.core.sharing import LOCAL_MBPS, Pipe, forwarding_s, startup_s
+from controller.core.sharing import LOCAL_MBPS, Pipe, forwarding_s, long_path_weight, startup_s
 
 # A site may be the child of this many of the nearest relays, and of as many others. Taking only
 # the nearest would give all the sites around one hub the same few parents.
@@ -23,12 +23,14 @@ class Hop:
     """A connection between a client and its parent, which is None for the server.
 
     `path` is in the order that the data travels, and `links` are indices into `Overlay.pipes`.
+    `limits` are indices into `Overlay.mbps`: its links, and its own rate if that is lower.
     """
 
     parent: str | None
     child: str
     path: Path
     links: tuple[int, ...]
+    limits: tuple[int, ...]
     rtt_s: float
     mbps: float
     delay_s: float  # for one piece
@@ -39,14 +41,14 @@ class Hop:
 
 
 class Overlay:
-    """A network's links as one TCP connection meets them.
+    """A network's links as a TCP connection that carries about `mbit` meets them.
 
     A gateway's tunnels also share its access link, which is taken to be as wide as the widest.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, mbit: float) -> None:
         self._network = network
-        self.pipes = [pipe_of(link) for link in network.links.values()]
+        self.pipes = [pipe_of(link, mbit) for link in network.links.values()]
         self._crossed = {ends: [index] for index, ends in enumerate(network.links)}
         tunnels = defaultdict(list)
         for ends, link in network.links.items():
@@ -57,6 +59,7 @@ class Overlay:
                 self._crossed[link.src, link.dst].append(len(self.pipes))
             self.pipes.append(Pipe(max(link.capacity_mbps for link in links)))
         self.mbps = [pipe.share_mbps(1) for pipe in self.pipes]
+        self._contention = [pipe.contention(pipe.share_mbps(1)) for pipe in self.pipes]
 
     def hop(self, parent: str | None, child: str, path: Path, piece_mbit: float = 0.0) -> Hop:
         """The hop along `path`."""
@@ -65,7 +68,14 @@ class Overlay:
         links = tuple(link for ends in pairwise(path) for link in self._crossed[ends])
         rtt_s = sum(x.latency_ms + network.reverse_of(x).latency_ms for x in states) / 1e3
         mbps = min((self.mbps[link] for link in links), default=LOCAL_MBPS)
-        return Hop(parent, child, path, links, rtt_s, mbps, forwarding_s(piece_mbit, rtt_s, mbps))
+        limits, contention = links, [self._contention[link] for link in links]
+        if (weight := long_path_weight(sum(contention), max(contention, default=0))) < 1:
+            mbps = weight * min(self.pipes[link].share_mbps(weight) for link in links)
+            limits = (*links, len(self.mbps))
+            self.mbps.append(mbps)
+        return Hop(
+            parent, child, path, links, limits, rtt_s, mbps, forwarding_s(piece_mbit, rtt_s, mbps)
+        )
 
     def hops(
         self,

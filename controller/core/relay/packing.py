@@ -70,7 +70,7 @@ class _Packing:
         self._add(range(len(self._load)), 0)
 
     def remove(self, tree: Branches) -> None:
-        self._add([link for hop in tree for link in hop.links], -1)
+        self._add([link for hop in tree for link in hop.limits], -1)
 
     def grow(self) -> Branches:
         """Add a tree. Prices only rise meanwhile, so a hop is priced again when it comes up."""
@@ -78,7 +78,7 @@ class _Packing:
         depth_s: dict[str | None, float] = {None: 0.0}
 
         def cost(hop: Hop) -> float:
-            return sum(map(price_of, hop.links)) + DEPTH_COST * (depth_s[hop.parent] + hop.delay_s)
+            return sum(map(price_of, hop.limits)) + DEPTH_COST * (depth_s[hop.parent] + hop.delay_s)
 
         tree: list[Hop] = []
         heap = sorted((cost(hops[index]), index) for index in self._below[None])
@@ -92,7 +92,7 @@ class _Packing:
                 continue
             tree.append(hop)
             depth_s[hop.child] = depth_s[hop.parent] + hop.delay_s
-            self._add(hop.links, 1)
+            self._add(hop.limits, 1)
             for index in self._below[hop.child]:
                 if hops[index].child not in depth_s:
                     heapq.heappush(heap, (cost(hops[index]), index))

@@ -28,6 +28,8 @@ MAX_MEMBERS = 600
 ROUND_TRIPS = {Direction.S2C: 1, Direction.C2S: 2}
 # A tree costs each site a call, so it carries at least this much.
 LEAST_TREE_BYTES = 64 * 2**10
+# About this share of a transfer crosses a hop that competes with background TCP.
+HOP_SHARE = 1 / 3
 # Trees that go unused are not measured, so at each such estimate their factors fall by this power.
 FORGETTING = 0.99
 # The forecast merges events that are this share of the longest lone transfer apart.
@@ -95,7 +97,7 @@ class _Exchange:
         direct: EstimateReply,
         factors: Mapping[Direction, float],
     ) -> None:
-        self._overlay = Overlay(network)
+        self._network = network
         self._request, self._direct, self._factors = request, direct, factors
         self._relays = set(asked.relays)
         wanted = set(asked.members).difference(request.busy)
@@ -111,9 +113,10 @@ class _Exchange:
             return None
         mbit = wire_mbit(nbytes)
         paths = {c: getattr(self._direct.paths[c], direction) for c in self.members}
-        hops = self._overlay.hops(direction, paths, self._relays, wire_mbit(piece_bytes(nbytes)))
+        overlay = Overlay(self._network, HOP_SHARE * mbit)
+        hops = overlay.hops(direction, paths, self._relays, wire_mbit(piece_bytes(nbytes)))
         count = min(MAX_TREES, math.ceil(nbytes / LEAST_TREE_BYTES))
-        shares = pack(hops, self._overlay.mbps, mbit, count)
+        shares = pack(hops, overlay.mbps, mbit, count)
         trees = [
             Tree(share=share, parents={hop.child: hop.parent for hop in tree})
             for tree, share in shares.items()
@@ -121,7 +124,9 @@ class _Exchange:
         used = {(hop.parent, hop.child): hop for tree in shares for hop in tree}
         begin_s = ROUND_TRIPS[direction] * max(hop.rtt_s for hop in hops if hop.parent is None)
         flows = [(used[edge], share * mbit, begin_s) for edge, share in loads(trees).items()]
-        sent_s = {(h.parent, h.child): s for h, s in self._sent_s(direction, flows).items()}
+        sent_s = {
+            (h.parent, h.child): s for h, s in self._sent_s(overlay, direction, flows).items()
+        }
         delay_s = {edge: hop.delay_s for edge, hop in used.items()}
         if direction is Direction.S2C:
             raw_s = forwarded_s(trees, sent_s, delay_s)
@@ -158,29 +163,30 @@ class _Exchange:
         if trees:
             return {c: s * self._factors.get(direction, 1.0) for c, s in trees.raw_s.items()}
         mbit, direct = self._direct_mbit(direction), self._direct
-        flows = [(self._direct_hop(direction, c), mbit, start_s[c]) for c in self.members]
+        overlay = Overlay(self._network, mbit)
+        flows = [(self._direct_hop(overlay, direction, c), mbit, start_s[c]) for c in self.members]
         way = list(Direction).index(direction)
         return {
             hop.child: max(sent_s - start_s[hop.child], direct.estimates[hop.child][way])
-            for hop, sent_s in self._sent_s(direction, flows).items()
+            for hop, sent_s in self._sent_s(overlay, direction, flows).items()
         }
 
     def _direct_mbit(self, direction: Direction) -> float:
         upload_bytes = self._request.upload_bytes if direction is Direction.C2S else None
         return wire_mbit(upload_bytes or self._request.model_bytes)
 
-    def _direct_hop(self, direction: Direction, client: str) -> Hop:
-        return self._overlay.hop(None, client, getattr(self._direct.paths[client], direction))
+    def _direct_hop(self, overlay: Overlay, direction: Direction, client: str) -> Hop:
+        return overlay.hop(None, client, getattr(self._direct.paths[client], direction))
 
     def _sent_s(
-        self, direction: Direction, flows: list[tuple[Hop, float, float]]
+        self, overlay: Overlay, direction: Direction, flows: list[tuple[Hop, float, float]]
     ) -> dict[Hop, float]:
         """When each hop has sent its megabits, from its start, beside the other clients' tasks."""
         longest_s = max(mbit / hop.mbps for hop, mbit, _ in flows)
-        fluid: Fluid[Hop] = Fluid(self._overlay.pipes, resolution_s=RESOLUTION * longest_s)
+        fluid: Fluid[Hop] = Fluid(overlay.pipes, resolution_s=RESOLUTION * longest_s)
         left_mbit = BUSY_SHARE * self._direct_mbit(direction)
         others = (c for c in self._direct.paths if c not in self.compute_s)
-        beside = [(self._direct_hop(direction, c), left_mbit, 0.0) for c in others]
+        beside = [(self._direct_hop(overlay, direction, c), left_mbit, 0.0) for c in others]
         for hop, mbit, start_s in flows + beside:
             fluid.start(hop, hop.links, mbit, start_s + hop.startup_s(mbit))
         sent_s: dict[Hop, float] = {}

@@ -8,11 +8,13 @@ from itertools import chain, pairwise
 
 from controller.core.graph import Direction, Path
 from controller.core.schedulers.base import Problem
-from controller.core.sharing import LOCAL_MBPS, Fluid, Pipe, startup_s, wire_mbit
+from controller.core.sharing import LOCAL_MBPS, Fluid, Pipe, short_weight, startup_s, wire_mbit
 from sdn_protocol.messages import LinkState
 
 # A task in flight is at an unknown point, so this much of each of its transfers is taken as left.
 BUSY_SHARE = 0.5
+# No switch tells the length of its queues, so each is taken to hold this much of its link's time.
+QUEUE_S = 0.12
 # The model merges events that are this share of a typical lone transfer apart.
 FINE_RESOLUTION, ROUGH_RESOLUTION = 0.04, 0.3
 
@@ -46,13 +48,14 @@ class Prediction:
     round_s: float
 
 
-def pipe_of(link: LinkState) -> Pipe:
-    """A measured link as the fluid model takes it."""
+def pipe_of(link: LinkState, mbit: float) -> Pipe:
+    """A measured link as transfers of about `mbit` meet it."""
     # Three probes say too little for a TCP loss formula; this only steers away from lossy links.
     health = max(1 - math.sqrt(link.loss), 0.05)
     tcp_mbps = min(link.tcp_mbps, link.used_mbps)
     pipe = Pipe.loaded(link.capacity_mbps, link.used_mbps - tcp_mbps, tcp_mbps, link.flows)
-    return Pipe(pipe.open_mbps * health, pipe.tcp_mbps * health, pipe.tcp_flows)
+    weight = short_weight(mbit, QUEUE_S * link.capacity_mbps)
+    return Pipe(pipe.open_mbps * health, pipe.tcp_mbps * health, pipe.tcp_flows / weight)
 
 
 class RoundModel:
@@ -63,8 +66,9 @@ class RoundModel:
         self._resolution = ROUGH_RESOLUTION if rough else FINE_RESOLUTION
         self.problem = problem
         self.links = list(network.links)
-        self.pipes = [pipe_of(link) for link in network.links.values()]
         self.mbit = {direction: wire_mbit(problem.nbytes[direction]) for direction in Direction}
+        mean_mbit = statistics.fmean(self.mbit.values())
+        self.pipes = [pipe_of(link, mean_mbit) for link in network.links.values()]
         awaited = [i for i, job in enumerate(problem.jobs) if not job.relaxed]
         self.awaited = awaited or list(range(len(problem.jobs)))
         self._index = {link: index for index, link in enumerate(self.links)}
