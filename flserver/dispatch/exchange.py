@@ -222,6 +222,7 @@ class Exchange:
             summation.fetch({u.client: task for task, u in held}, relayed.upload, self.deadline_s)
             spent_s, total = self._now() - began_s, summation.weighted_changes()
             relayed.went_direct |= summation.came_direct
+            relayed.rest |= bool(summation.silent)  # A site may only be slower than was forecast.
         except ValueError as error:
             log.warning("a relayed sum is wrong, so the updates come direct: %s", error)
             summation.added, relayed.went_direct, relayed.rest = [], True, True

@@ -22,6 +22,9 @@ from flserver.update import Update
 
 #: A site whose weighted scales are this many times the median's uploads direct.
 MOST_SCALE_RATIO = 8
+#: A summand is waited for this long, as a site without a connection is. To that come this many
+#: times the forecast for each site, since all may go direct, and a slow machine's time to code it.
+LEAST_WAIT_S, SLOWDOWN, CODING_BYTES_PER_S = 60.0, 4, 10e6
 
 
 class Masks:
@@ -72,13 +75,16 @@ class Summation:
         self._layout = sums.Layout.common(outlines, list(self._shares.values()))
         self._words = self._layout.zeros(self._base)
         self.summand_bytes = self._words.nbytes
-        #: The clients whose summands are in the sum, and those that never answered the request.
+        #: The clients whose summands are in the sum, and those that did not answer in time.
         self.added: list[str] = []
         self.silent: list[str] = []
         self.came_direct = False
 
-    def fetch(self, tasks: Mapping[str, Task], route: Route, timeout_s: float) -> None:
+    def fetch(self, tasks: Mapping[str, Task], route: Route, deadline_s: float) -> None:
         """Ask for the summands, and unmask their sum. Raises ValueError if it is wrong."""
+        coding_s = arrays.size_bytes(self._base) * self._grid.wire_scale / CODING_BYTES_PER_S
+        direct_s = SLOWDOWN * len(self._updates) * route.expected_s
+        timeout_s = min(deadline_s, LEAST_WAIT_S + coding_s + direct_s)
         grid, until_s = self._grid, self._grid.now() + timeout_s
         ids = grid.push_messages(self._requests(tasks))
         asked = dict(zip(ids, self._updates, strict=True))
@@ -87,7 +93,10 @@ class Summation:
         if not checksums:
             return
         for way in (route, None):  # Asking again, direct, also suspends the relays.
+            until_s = grid.now() + timeout_s
             total = grid.add_up(list(checksums), self._words, way, timeout_s)
+            if grid.now() >= until_s - INSTANT_S:
+                self.silent += [asked[key] for key in checksums if key not in total.message_ids]
             added = [client for key, client in asked.items() if key in total.message_ids]
             words = total.total
             self._masks.remove(words, added)

@@ -4,12 +4,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
 
+from flcommon import flower_internals
 from flcommon.codecs import Compression, outline, sums
 from flcommon.codecs.blocks import INT4
+from flcommon.codecs.header import SUM
 from flcommon.codecs.outline import EXACT, Part, Scales
 from flserver.aggregation.late_updates import ReuseLatest
-from flserver.dispatch.summing import Masks, of_like_scale
+from flserver.dispatch.summing import Masks, Summation, of_like_scale
+from flserver.grids.base import Route, Sum
 from flserver.update import Update
 from tests.support.scripted import ScriptedGrid
 
@@ -109,6 +113,29 @@ def test_an_update_that_would_round_the_others_away_stays_out_of_the_sum():
     sizes = {"a": 1, "b": 2, "c": 0.5, "d": 4, "huge": 50}
     weights = {held_update(client, size * change): 1.0 for client, size in sizes.items()}
     assert [update.client for update in of_like_scale(weights)] == list("abcd")
+
+
+@pytest.mark.parametrize("withheld", ["checksum", "summand"])
+def test_a_site_that_withholds_its_part_of_a_sum_is_given_up_long_before_the_deadline(withheld):
+    class Withholding(ScriptedGrid):
+        def push_messages(self, messages):
+            (request,) = messages
+            flower_internals.stamp(request, "id")
+            reply = Message(RecordDict({SUM: ConfigRecord({"checksum": b""})}), reply_to=request)
+            self._open["id"], self._times["id"] = (3600 * (withheld == "checksum"), reply), None
+            return ["id"]
+
+        def add_up(self, message_ids, like, route, timeout_s):
+            self.wait(timeout_s)
+            return Sum(np.zeros_like(like), frozenset(), relayed=False)
+
+    grid, update = Withholding(), held_update("a", np.ones(1000, np.float32))
+    order = SimpleNamespace(as_message=lambda content, _: Message(content, 2, "train"))
+    task = SimpleNamespace(order=order, row=SimpleNamespace(round=1))
+    summation = Summation(grid, {update: 1.0}, Masks(grid, "a"))
+    summation.fetch({"a": task}, Route([], 5), deadline_s=3600)
+    assert (summation.added, summation.silent) == ([], ["a"])
+    assert grid.now() == pytest.approx(60 + 4 * 5, abs=0.01)
 
 
 def test_a_summed_update_may_follow_a_late_one_and_pruning_after_it_is_seen():
