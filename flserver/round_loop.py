@@ -109,7 +109,7 @@ class RoundLoop:
             while self._goes_on(number):
                 number += 1
                 self._run_round(number)
-        finally:  # A finished round is kept, and with it the privacy budget that it spent.
+        finally:  # A finished round is kept.
             self._record()
         self._recorder.settle()
 

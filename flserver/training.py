@@ -12,7 +12,7 @@ from flcommon import memory
 from flcommon.arrays import Arrays, misfit, size_bytes
 from flcommon.records import array_bytes, bfloat16_names, from_record, to_bfloat16, to_record
 from flserver import methods
-from flserver.aggregation.privacy import stage1_for
+from flserver.aggregation.privacy import PrivateStage1, stage1_for
 from flserver.aggregation.strategy import build_strategy
 from flserver.config import TrainingConfig
 from flserver.dispatch.channel import Channel
@@ -119,6 +119,8 @@ class Training:
         self._loop.identity = identity
         if saved:
             self._loop.restore(saved)
+        if store and isinstance(stage1, PrivateStage1):
+            stage1.save_budget_with(store.keep_budget, store.budget)
 
     def _record(self, model: Arrays) -> ArrayRecord:
         return to_bfloat16(to_record(model), self._bfloat16)

@@ -5,7 +5,7 @@ round waits for all its clients, takes no late update, and releases nothing with
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flwr.serverapp.strategy as stock
@@ -55,6 +55,14 @@ class PrivateStage1(Stage1):
         self.acts_as_mean = False
         self._accountant = getattr(self._wrapper, "accountant", None)
         self._unreleased: Sequence[Message] = ()
+        self._keep_budget: Callable[[Any], None] | None = None
+
+    def save_budget_with(self, keep: Callable[[Any], None], spent: Any) -> None:
+        """Go on from `spent`, if any, and call `keep` before each new model leaves the server."""
+        if self._accountant:
+            self._keep_budget = keep
+            if spent:
+                self._accountant.load_state_dict(spent)
 
     def codec(self, asked: str | None, default: str) -> str:
         """The server's own clipping comes after decoding, and allows any codec."""
@@ -94,7 +102,10 @@ class PrivateStage1(Stage1):
             )
             return model
         self._unreleased = ()
-        return super().aggregate(model, updates)
+        released = super().aggregate(model, updates)
+        if self._accountant and self._keep_budget:
+            self._keep_budget(self._accountant.state_dict())
+        return released
 
     def state(self) -> dict[str, Any]:
         """Also the budget that is spent."""

@@ -13,6 +13,7 @@ ROUNDS, TASKS, METRICS, NETWORK = "rounds.csv", "tasks.csv", "metrics.csv", "net
 TABLES = ROUNDS, TASKS, METRICS, NETWORK
 CHECKPOINT, MODEL, BEST = "checkpoint.safetensors", "model.safetensors", "best.safetensors"
 SUMMARY, REPORT = "summary.json", "report.html"
+BUDGET = "privacy-budget.json"
 NOTHING_TO_RESUME = "%s holds nothing to resume, so the run starts at round 1."
 
 
@@ -56,7 +57,7 @@ def admit(out: Path, resume: bool, mark: str, first: str = ROUNDS, *others: str)
     The run writes the file `first`, which opens with `mark`, before any other, such as `others`.
     """
     if not has_results(out):
-        refuse_foreign(out / first, mark, *TABLES, BEST, *others)
+        refuse_foreign(out / first, mark, *TABLES, BEST, BUDGET, *others)
         return False
     if not resume:
         raise InputError(

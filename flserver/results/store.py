@@ -17,6 +17,7 @@ from flserver.results import checkpoint, layout
 from flserver.results.layout import BEST, CHECKPOINT, METRICS, MODEL, NETWORK, ROUNDS, TASKS
 from flserver.results.rows import FORMAT, SERVER, MetricRow, RoundRow, TaskRow
 from flserver.results.summary import Summary
+from hybridflow_utils.config_files import read_json
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import write_atomic
 
@@ -25,6 +26,7 @@ Row = TypeVar("Row", RoundRow, MetricRow)
 
 #: A spreadsheet would run a name that starts like a formula.
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_MOST_BUDGET_BYTES = 2**28
 
 
 def _cell(value: object) -> object:
@@ -66,6 +68,10 @@ class RunStore:
             log.warning(layout.NOTHING_TO_RESUME, path)
         if goes_on and self.saved is None:
             raise InputError(f"{path} holds results but no {CHECKPOINT} to go on from")
+        #: The privacy accountant's state after the last release, which no checkpoint may follow.
+        self.budget: Any = None
+        if resume and (path / layout.BUDGET).exists():
+            self.budget = read_json(path / layout.BUDGET, _MOST_BUDGET_BYTES)
         self._sizes: dict[str, int] = self.saved["sizes"] if self.saved else {}
         for name, size in self._sizes.items():
             if not (path / name).exists() or (path / name).stat().st_size < size:
@@ -135,6 +141,9 @@ class RunStore:
         self._append(ROUNDS, _csv([_rounded(row)]))
         sizes = {name: (self.path / name).stat().st_size for name in _HEADERS}
         checkpoint.save(self.path, state | {"format": FORMAT, "sizes": sizes})
+
+    def keep_budget(self, state: Mapping[str, Any]) -> None:
+        write_atomic(self.path / layout.BUDGET, json.dumps(state) + "\n")
 
     def keep_best(self, model: Arrays) -> None:
         checkpoint.write_arrays(self.path / BEST, model)

@@ -8,10 +8,12 @@ import pytest
 from flwr.serverapp import strategy as stock
 from flwr.supercore import privacy_accounting as accounting
 
-from flcommon.records import from_record
+from flcommon.records import from_record, to_record
 from flserver.aggregation.stage1 import Stage1
+from flserver.config import TrainingConfig
+from flserver.training import App
 from hybridflow_utils.errors import InputError
-from tests.support.scripted import Client, ScriptedGrid, run, train_with
+from tests.support.scripted import Client, ScriptedGrid, run, train, train_with
 
 CLIP = 0.01
 ServerClipping = stock.DifferentialPrivacyServerSideFixedClipping
@@ -39,8 +41,13 @@ class Counting(stock.FedAvg):
 class Ledger:
     """An accountant that counts. Flower's own needs a further library."""
 
-    def __init__(self, config):
-        self.config, self.releases = config, 0
+    config = accounting.PrivacyConfig(
+        target_delta=1e-5,
+        population_size=2,
+        neighboring_relation=accounting.NeighboringRelation.ADD_OR_REMOVE_ONE,
+        sampling_method=accounting.SamplingMethod.NO_AMPLIFICATION,
+    )
+    releases = 0
 
     def compose(self, _):
         self.releases += 1
@@ -107,18 +114,32 @@ def test_the_budget_counts_releases_across_a_retry_and_a_resume(tmp_path):
         if task == 1:
             die()
 
-    config = accounting.PrivacyConfig(
-        target_delta=1e-5,
-        population_size=2,
-        neighboring_relation=accounting.NeighboringRelation.ADD_OR_REMOVE_ONE,
-        sampling_method=accounting.SamplingMethod.NO_AMPLIFICATION,
-    )
     grid = ScriptedGrid(a=Client(tamper=fail_once), b=Client(tamper=fail_once))
     for rounds in (2, 5):
-        ledger = Ledger(config)
+        ledger = Ledger()
         strategy = ServerClipping(stock.FedAvg(), 1, CLIP, 2, accountant=ledger)
         train_with(strategy, grid, WEIGHTS, out=tmp_path, resume=True, rounds=rounds)
     assert ledger.releases == 5
+
+
+@pytest.mark.parametrize("killed_in", [1, 3])
+def test_a_release_that_no_checkpoint_followed_stays_in_the_budget(tmp_path, killed_in):
+    class Killed(stock.FedAvg):
+        def configure_evaluate(self, server_round, *_):
+            if server_round == killed_in:
+                raise KeyboardInterrupt
+            return []
+
+    def start(strategy):
+        private = ServerClipping(strategy, 1, CLIP, 2, accountant=Ledger())
+        app = App(to_record(WEIGHTS), private, evaluate_every=1)
+        grid = ScriptedGrid(a=Client(), b=Client())
+        train(grid, app, "tuned", TrainingConfig(rounds=4), tmp_path, resume=True)
+        return private.accountant.releases
+
+    with pytest.raises(KeyboardInterrupt):
+        start(Killed())
+    assert start(stock.FedAvg(fraction_evaluate=0)) == 4 + 1
 
 
 @pytest.mark.parametrize("kind", [stock.FedXgbBagging, stock.FedXgbCyclic])
