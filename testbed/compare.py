@@ -107,7 +107,7 @@ class _Comparison:
             return group
         if group[0].name in self.failures or not (reference := self._finished(group[0])):
             return []
-        target = terminal.percent(reference.target) if reference.target else "not set"
+        target = reference.metric.show(reference.target) if reference.target else "not set"
         click.echo(f"The target from {group[0].name} is {target}.")
         return [group[0], *(run.stopping_at(target_accuracy=reference.target) for run in group[1:])]
 

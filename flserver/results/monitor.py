@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Literal
 
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
@@ -14,6 +15,11 @@ _LOWER_IS_BETTER = re.compile(
 )
 #: A run has diverged if its loss ends this many times over its first, and over this itself.
 MOST_LOSS_GROWTH = 100.0
+
+
+def goal_of(name: str, stated: str | None) -> Literal["max", "min"]:
+    """Which way a metric gets better: as `training.monitor_goal` states, or else by its name."""
+    return "min" if stated == "min" or (not stated and _LOWER_IS_BETTER.search(name)) else "max"
 
 
 class Monitor:
@@ -50,10 +56,7 @@ class Monitor:
         if self.metric is None or self.metric not in own:
             return False
         value = own[self.metric]
-        goal = self._config.monitor_goal or (
-            "min" if _LOWER_IS_BETTER.search(self.metric[1]) else ""
-        )
-        sign = -1 if goal == "min" else 1
+        sign = -1 if goal_of(self.metric[1], self._config.monitor_goal) == "min" else 1
         self._since_best += 1
         if not math.isfinite(value):
             return False

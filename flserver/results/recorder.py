@@ -15,7 +15,7 @@ from flcommon.arrays import Arrays
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
 from flserver.results import prometheus
-from flserver.results.monitor import Monitor
+from flserver.results.monitor import Monitor, goal_of
 from flserver.results.rows import (
     ALL_SITES,
     FORMAT,
@@ -198,6 +198,7 @@ class Recorder:
             final_accuracy=last.accuracy,
             best_accuracy=max((mean for _, mean in means), default=None),
             monitor=monitor.metric and "/".join(monitor.metric),
+            monitor_goal=monitor.metric and goal_of(monitor.metric[1], self._config.monitor_goal),
             best_round=monitor.best_round,
             best_value=monitor.best_value,
             target_accuracy=self._config.target_accuracy,

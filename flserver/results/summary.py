@@ -27,6 +27,7 @@ class Summary(BaseModel):
     final_accuracy: float | None = None
     best_accuracy: float | None = None
     monitor: str | None = None
+    monitor_goal: str | None = None
     best_round: int | None = None
     best_value: float | None = None
     target_accuracy: float | None = None

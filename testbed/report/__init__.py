@@ -53,6 +53,7 @@ def write_page(results: Results) -> Path:
         cautions=cautions(results),
         setting=setting(results),
         several_seeds=len(results.runs) > len(standings),
+        metric=standings[0].metric.title,
         looks=looks,
         drawings=drawings,
         explorer=explorer.pack(standings),

@@ -57,11 +57,11 @@ def accuracy(ranking: Sequence[Standing], looks: Looks) -> Figure:
         look = looks[one.label]
         key[one.label] = sample(**look, linewidth=1.4)
         for number, run in enumerate(one.runs):
-            curve = _thinned(run.rounds.dropna(subset="accuracy"), MAX_STEPS)
+            curve = _thinned(pd.DataFrame(run.curve, columns=["end_s", "score"]), MAX_STEPS)
             weight: dict[str, Any] = {"lw": 0.6, "alpha": 0.4, "ms": 3 * (len(curve) == 1)}
             axes.plot(
                 curve["end_s"],
-                curve["accuracy"],
+                curve["score"],
                 **look | (weight if number else {"lw": 1.4, "ms": 3}),
                 markevery=max(1, len(curve) // 6),
                 zorder=3 - place / len(ranking),
@@ -75,10 +75,11 @@ def accuracy(ranking: Sequence[Standing], looks: Looks) -> Figure:
         key["target"] = axes.axhline(aim, color=FAINT, ls="--", lw=0.7)
     if targets(ranking) and ranking[0].times_s:
         key["target reached"] = sample(**SEED | {"ms": 5})
-    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    if (metric := ranking[0].metric).is_accuracy:
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     # A run that went on long after its target, to set the others', must not squeeze them.
     shown_s = max(min(run.end_s, 1.25 * run.time_or_bound_s) for s in ranking for run in s.runs)
-    axes.set(xlabel=f"Time ({time_unit(ranking)})", ylabel="Accuracy")
+    axes.set(xlabel=f"Time ({time_unit(ranking)})", ylabel=metric.title)
     axes.set_xlim(0, 1.03 * shown_s or 1)
     add_key(figure, key)
     return figure

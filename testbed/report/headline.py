@@ -9,9 +9,9 @@ from testbed.report.standings import (
     CONFIDENCE,
     Estimate,
     Standing,
-    accuracy_lead,
     common_time_s,
     pairs,
+    score_lead,
     targets,
     time_ratio,
     time_unit,
@@ -44,9 +44,9 @@ def headline(ranking: Sequence[Standing]) -> str:
 
 
 def verdict(ranking: Sequence[Standing]) -> Verdict:
-    """Judge by the time to the target or, where nobody reached one, by accuracy at equal time."""
+    """Judge by the time to the target or, where nobody reached one, by score at equal time."""
     if not ranking[0].times_s:
-        return _by_accuracy(ranking)
+        return _by_score(ranking)
     best, *rivals = ranking
     answer = f"{best.label} reaches {_aim(ranking)}"
     seconds = time_unit(ranking)
@@ -85,37 +85,40 @@ def verdict(ranking: Sequence[Standing]) -> Verdict:
     return Verdict(f"{answer}, {sooner} {interval}.{codecs}", best.label)
 
 
-def _by_accuracy(ranking: Sequence[Standing]) -> Verdict:
+def _by_score(ranking: Sequence[Standing]) -> Verdict:
     best, *rivals = ranking
     at_s, seconds = common_time_s(ranking), time_unit(ranking)
     when = f"{spread([at_s])} {seconds}"
     if not rivals and not best.runs[0].finished:
         aim = f", on its way to {_aim(ranking)}" if targets(ranking) else ""
-        so_far = _accuracy(best, at_s)
+        so_far = _score(best, at_s)
         return Verdict(f"{best.label} has not finished: after {when} it has {so_far}{aim}.")
     if not rivals and targets(ranking):
         return Verdict(
             f"{best.label} did not reach {_aim(ranking)} in {spread([best.mean_time_s])} "
-            f"{seconds}{_best_accuracy(best)}."
+            f"{seconds}{_best_score(best)}."
         )
     lead_in = "No target was set."
     if targets(ranking):
         lead_in = f"No method reached {_aim(ranking)}."
-    answer = f"After {when}, {best.label} has {_accuracy(best, at_s)}"
+    answer = f"After {when}, {best.label} has {_score(best, at_s)}"
     if not rivals:
         return Verdict(f"{lead_in} {answer}.")
 
-    leads = {rival: accuracy_lead(best, rival, at_s) for rival in rivals}
-    doubtful = [rival for rival, lead in leads.items() if not _is_clear(lead, LEAST_POINTS)]
+    leads = {rival: score_lead(best, rival, at_s) for rival in rivals}
+    least = LEAST_POINTS if best.metric.is_accuracy else math.ulp(0)
+    doubtful = [rival for rival, lead in leads.items() if not _is_clear(lead, least)]
     rival = min(doubtful or rivals, key=lambda one: getattr(leads[one], "mean", math.inf))
     lead, codecs = leads[rival], unequal_codecs(best, rival)
-    answer = f"{lead_in} {answer} and {rival.label} {_accuracy(rival, at_s)}"
+    answer = f"{lead_in} {answer} and {rival.label} {_score(rival, at_s)}"
     if lead is None:
-        return Verdict(f"{answer}; no seed has an accuracy of both by then.")
+        return Verdict(f"{answer}; no seed has an evaluation of both by then.")
     if lead.seeds == 1:
         return Verdict(f"{answer}. {_ONE_SEED}{codecs}")
     gap = f"{100 * lead.mean:.1f} points "
     gap += _interval(f"{100 * lead.low:.1f} to {100 * lead.high:.1f}", lead)
+    if not best.metric.is_accuracy:
+        gap = f"{lead.mean:.3g} " + _interval(f"{lead.low:.3g} to {lead.high:.3g}", lead)
     if doubtful:
         return Verdict(f"{answer}: no clear winner, at a gap of {gap}.{codecs}")
     return Verdict(f"{answer}: a lead of {gap}.{codecs}", best.label)
@@ -136,30 +139,38 @@ def _runs(standing: Standing) -> str:
 
 def _aim(ranking: Sequence[Standing]) -> str:
     """The target, with the window over which it is met and the run that it came from."""
-    aims = [f"{100 * aim:.1f}".removesuffix(".0") for aim in targets(ranking)]
+    metric = ranking[0].metric
+    form, words = (".1f", "{1}% {0}") if metric.is_accuracy else (".4g", "{0} {1}")
+    aims = [format(metric.scale * aim, form).removesuffix(".0") for aim in targets(ranking)]
     runs = [run for one in ranking for run in one.runs]
     notes = [f"a {runs[0].window}-round mean"] * (runs[0].window > 1)
     if reference := next((run for run in runs if run.entry.target_share), None):
-        notes.append(f"{100 * (reference.entry.target_share or 0):g}% of {reference.method}'s best")
+        share = reference.entry.target_share or 0
+        part = f"{100 * share:g}%" if metric.sign > 0 else f"within {100 * (1 - share):g}%"
+        notes.append(f"{part} of {reference.method}'s best")
     span = " to ".join(dict.fromkeys(aims[:1] + aims[-1:]))
-    return (f"{span}% accuracy" if aims else "the target") + f" ({'; '.join(notes)})" * bool(notes)
+    aim = words.format(metric.name, span) if aims else "the target"
+    return aim + f" ({'; '.join(notes)})" * bool(notes)
 
 
-def _accuracy(standing: Standing, time_s: float) -> str:
+def _score(standing: Standing, time_s: float) -> str:
     """A single evaluation may pass a target that the window's mean has not reached."""
-    if not (values := standing.accuracies_at(time_s)):
+    if not (values := standing.scores_at(time_s)):
         return "no evaluation"
-    aims = targets([standing])
-    is_over = bool(aims) and round(fmean(values), 3) >= aims[0] and standing.runs[0].window > 1
-    return f"{fmean(values):.1%}" + " in a single round" * is_over
+    aims, metric = targets([standing]), standing.metric
+    is_past = any(metric.sign * (round(fmean(values), 3) - aim) >= 0 for aim in aims)
+    note = " in a single round" * (is_past and standing.runs[0].window > 1)
+    return metric.show(fmean(values)) + note
 
 
-def _best_accuracy(standing: Standing) -> str:
+def _best_score(standing: Standing) -> str:
     """Rounded down, so that a near miss does not read as the target."""
-    values = [run.best_accuracy for run in standing.runs if run.best_accuracy is not None]
+    values = [run.best_score for run in standing.runs if run.best_score is not None]
     if not values:
         return ", with too few evaluations to judge"
-    what = "such mean" if standing.runs[0].window > 1 else "accuracy"
+    what = "such mean" if standing.runs[0].window > 1 else standing.metric.name
+    if not standing.metric.is_accuracy:
+        return f"; its best {what} is {fmean(values):.6g}"
     return f"; its best {what} is {math.floor(1000 * fmean(values) + 1e-9) / 10}%"
 
 

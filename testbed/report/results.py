@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from flserver.results.layout import is_finished
-from flserver.results.rows import time_to_target, window_means
+from flserver.results.layout import METRICS, is_finished
+from flserver.results.monitor import goal_of
+from flserver.results.rows import ALL_SITES, SERVER, TRAINING, time_to_target, window_means
 from flserver.results.summary import Summary, read_summary
 from hybridflow_utils.config_files import read_config, validate
 from hybridflow_utils.errors import InputError
@@ -19,6 +20,7 @@ from testbed.config import SECTIONS, Experiment
 from testbed.entry import Entry
 from testbed.keypaths import ABSENT, Key, get, leaves, split
 from testbed.outline import Outline
+from testbed.report.monitored import Monitored
 
 MAX_TABLE_BYTES = 2**30
 PHASES = ["s2c_s", "compute_s", "c2s_s"]
@@ -98,22 +100,42 @@ class Run:
         return self.setting("training.target_window") or 1
 
     @cached_property
-    def curve(self) -> list[tuple[float, float]]:
-        """The time and the accuracy of each evaluation."""
-        scored = self.rounds.dropna(subset="accuracy")
-        return list(zip(scored["end_s"], scored["accuracy"], strict=True))
+    def metric(self) -> Monitored:
+        name = self.summary.monitor or self.setting("training.monitor") or "accuracy"
+        name = name.removeprefix(f"{SERVER}/").removeprefix(f"{ALL_SITES}/")
+        stated = self.summary.monitor_goal or self.setting("training.monitor_goal")
+        return Monitored(name, -1 if goal_of(name.rpartition("/")[2], stated) == "min" else 1)
 
     @cached_property
-    def best_accuracy(self) -> float | None:
+    def curve(self) -> list[tuple[float, float]]:
+        """The time and the monitored metric of each evaluation."""
+        scores = self.rounds["accuracy"]
+        if not self.metric.is_accuracy:
+            wanted = self.summary.monitor or self.setting("training.monitor")
+            scores = self.rounds["round"].map(_read_metric(self.folder / METRICS, wanted))
+        scored = np.isfinite(scores)
+        return list(zip(self.rounds["end_s"][scored], scores[scored], strict=True))
+
+    @property
+    def _rising(self) -> list[tuple[float, float]]:
+        """The curve, turned so that higher is better."""
+        return [(at_s, self.metric.sign * score) for at_s, score in self.curve]
+
+    @cached_property
+    def best_score(self) -> float | None:
         """The best mean over the window."""
-        return max((mean for _, mean in window_means(self.curve, self.window)), default=None)
+        best = max((mean for _, mean in window_means(self._rising, self.window)), default=None)
+        return best and self.metric.sign * best
 
     @property
     def target(self) -> float | None:
-        """The accuracy that the run is judged against."""
+        """The score that the run is judged against."""
         if share := self.entry.target_share:
-            best = self.best_accuracy if self.finished else None
-            return math.floor(share * (best or 0) * 10**6) / 10**6 or None
+            sign = self.metric.sign
+            best = sign * (self.best_score or 0) if self.finished else 0
+            # As far short of the best, whichever way is better.
+            short = best * (share if best > 0 else 2 - share)
+            return sign * math.floor(short * 10**6) / 10**6 or None
         return self.summary.target_accuracy or self.setting("training.target_accuracy")
 
     @cached_property
@@ -121,7 +143,8 @@ class Run:
         """None short of the target. A run that stopped at a target of its own says when."""
         if self.finished and not self.entry.target_share:
             return self.summary.time_to_target_s
-        return time_to_target(self.curve, self.target and self.target - 1e-12, self.window)
+        least = self.target and self.metric.sign * self.target - 1e-12
+        return time_to_target(self._rising, least, self.window)
 
     @property
     def end_s(self) -> float:
@@ -136,7 +159,7 @@ class Run:
         """When that round ended, or the last one if there were fewer."""
         return float(self.rounds["end_s"].iloc[:number].max())
 
-    def accuracy_at(self, time_s: float) -> float | None:
+    def score_at(self, time_s: float) -> float | None:
         """The last evaluation up to that time."""
         return next((value for at_s, value in reversed(self.curve) if at_s <= time_s), None)
 
@@ -208,6 +231,16 @@ def _summary_so_far(folder: Path, config: dict[str, Any], rounds: pd.DataFrame) 
         "mean_round_s": rounds["duration_s"].mean(),
     }
     return validate(Summary, known, str(folder / "config.yaml"))
+
+
+def _read_metric(path: Path, wanted: str) -> dict[int, float]:
+    """By round, the metric that `training.monitor` would name."""
+    table = _read_table(path, ["round"], [], ["source", "name", "value"])
+    names = table["source"] + "/" + table["name"]
+    for source in ("", f"{SERVER}/", f"{ALL_SITES}/", f"{ALL_SITES}/{TRAINING}"):
+        if not (own := table[names == source + wanted]).empty:
+            break
+    return dict(zip(own["round"], pd.to_numeric(own["value"], errors="coerce"), strict=True))
 
 
 def _read_table(path: Path, filled: list[str], gappy: list[str], texts: list[str]) -> pd.DataFrame:

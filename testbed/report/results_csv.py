@@ -47,7 +47,7 @@ def _row(run: Run, label: str, keys: list[str], common_s: float) -> dict[str, An
         "time_to_target_s": run.time_to_target_s,
         "end_s": run.end_s,
         "equal_time_s": common_s,
-        "accuracy_at_equal_time": run.accuracy_at(common_s),
+        "accuracy_at_equal_time": run.score_at(common_s),
     }
     row = {"method": label, "seed": run.seed, "folder": run.folder.name}
     row |= {key: run.entry.sweep.get(key) for key in keys}

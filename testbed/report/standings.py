@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from scipy.special import stdtrit
 
 from testbed.entry import describe, text
+from testbed.report.monitored import Monitored
 from testbed.report.results import PRECISION, Run, same_target
 
 CONFIDENCE = 0.95
@@ -29,8 +30,12 @@ class Standing:
         """One figure of the summary, from each run that has it."""
         return [value for run in self.runs if (value := getattr(run.summary, key)) is not None]
 
-    def accuracies_at(self, time_s: float) -> list[float]:
-        return [value for run in self.runs if (value := run.accuracy_at(time_s)) is not None]
+    @property
+    def metric(self) -> Monitored:
+        return self.runs[0].metric
+
+    def scores_at(self, time_s: float) -> list[float]:
+        return [value for run in self.runs if (value := run.score_at(time_s)) is not None]
 
     @property
     def times_s(self) -> list[float]:
@@ -78,14 +83,14 @@ def rank(runs: Iterable[Run]) -> list[Standing]:
 
 
 def ordered(standings: Sequence[Standing]) -> list[Standing]:
-    """By how often they reached the target, how soon, and the accuracy at equal time."""
+    """By how often they reached the target, how soon, and the score at equal time."""
     at_s = common_time_s([one for one in standings if not one.times_s] or standings)
     return sorted(
         standings,
         key=lambda one: (
             one.misses / len(one.runs),
             _geometric_mean(one.times_s or [math.inf]),
-            -fmean(one.accuracies_at(at_s) or [0]),
+            -fmean([one.metric.sign * score for score in one.scores_at(at_s)] or [-math.inf]),
             one.label,
         ),
     )
@@ -97,7 +102,7 @@ def common_time_s(standings: Sequence[Standing]) -> float:
 
 
 def targets(standings: Sequence[Standing]) -> list[float]:
-    """The distinct target accuracies, lowest first."""
+    """The distinct targets, lowest first."""
     return sorted({round(run.target, 5) for one in standings for run in one.runs if run.target})
 
 
@@ -132,10 +137,13 @@ def time_ratio(slower: Standing, faster: Standing) -> Estimate | None:
     return Estimate(mean, low, high, logs.seeds)
 
 
-def accuracy_lead(one: Standing, other: Standing, time_s: float) -> Estimate | None:
-    """By how much `one`'s accuracy is above `other`'s at that time."""
-    scores = [(a.seed, a.accuracy_at(time_s), b.accuracy_at(time_s)) for a, b in pairs(one, other)]
-    return _estimate([(seed, a - b) for seed, a, b in scores if a is not None and b is not None])
+def score_lead(one: Standing, other: Standing, time_s: float) -> Estimate | None:
+    """By how much `one`'s score is better than `other`'s at that time."""
+    scores = [(a.seed, a.score_at(time_s), b.score_at(time_s)) for a, b in pairs(one, other)]
+    sign = one.metric.sign
+    return _estimate(
+        [(seed, sign * (a - b)) for seed, a, b in scores if a is not None and b is not None]
+    )
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:

@@ -31,12 +31,13 @@ class Metric:
 
 
 def metrics(standings: Sequence[Standing]) -> list[Metric]:
-    """The time to target or, with no target, the accuracy at equal time; and the round time."""
+    """The time to target or, with no target, the score at equal time; and the round time."""
     seconds, at_s = time_unit(standings), common_time_s(standings)
+    score = standings[0].metric
     main = Metric(
         "accuracy",
-        f"Accuracy (%) after {at_s:,.1f} {seconds}",
-        lambda one: [100 * share for share in one.accuracies_at(at_s)],
+        f"{score.title}{' (%)' * score.is_accuracy} after {at_s:,.1f} {seconds}",
+        lambda one: [score.scale * value for value in one.scores_at(at_s)],
     )
     if targets(standings):
         main = Metric(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pandas as pd
 
@@ -69,11 +69,14 @@ def _row(one: Standing, ranking: Ranking, swept: bool) -> dict[str, str]:
     if one.pooled:
         return row | {"Codec": one.codec or "-"}
     at_s = common_time_s(ranking)
-    accuracy, when = spread([100 * a for a in one.accuracies_at(at_s)], "%"), spread([at_s], " s")
+    metric, scores, when = one.metric, one.scores_at(at_s), spread([at_s], " s")
+    score = spread([100 * each for each in scores], "%")
+    if scores and not metric.is_accuracy:
+        score = f"{fmean(scores):.4g}" + (f" ± {stdev(scores):.2g}" if len(scores) > 1 else "")
     if swept:
-        row["Accuracy at equal time"] = accuracy if accuracy == "-" else f"{accuracy} at {when}"
+        row[f"{metric.title} at equal time"] = score if score == "-" else f"{score} at {when}"
     else:
-        row[f"Accuracy at {when}"] = accuracy
+        row[f"{metric.title} at {when}"] = score
     return row | {title: cell(one) for title, cell in _FIGURES.items()}
 
 

@@ -74,6 +74,24 @@ def test_a_target_that_the_user_states_wins_over_target_from(source, overrides, 
     assert {run.config.training.target_accuracy for run in group} == {target}
 
 
+def test_the_target_and_the_report_go_by_the_monitored_metric(hybridflow):
+    settings = [
+        "training.monitor=loss",
+        "training.target_window=1",
+        "training.target_accuracy=null",
+    ]
+    reference = "target_from={method: shortest, share: 0.9}"
+    ended = hybridflow(*COMPARE, *settings, reference, "--methods", "freecap")
+    table = rows("c/shortest-1/rounds.csv")
+    target = 1.1 * min(float(row["loss"]) for row in table)
+    assert summary("c/freecap-1")["target_accuracy"] == pytest.approx(target, abs=1e-5)
+    [row] = [row for row in rows("c/results.csv") if row["method"] == "shortest"]
+    assert float(row["time_to_target_s"]) == float(table[1]["end_s"])
+    assert f"reaches loss {target:.4g} (within 10% of shortest's best)" in ended.out
+    assert "loss against time" in Path("c/report.html").read_text(encoding="utf-8")
+    assert "ccuracy" not in ended.out
+
+
 def test_a_reference_run_shorter_than_the_window_sets_no_target(hybridflow, plain_reports):
     ended = hybridflow(*COMPARE, "target_from.method=shortest", "--methods", "tuned")
     assert ended.status == 0 and "No target was set" in ended.out

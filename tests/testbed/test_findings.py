@@ -233,3 +233,16 @@ def test_runs_whose_clients_or_windows_differ_are_pointed_out(configs, said):
         (write_run(f"c/{method}-1", method) / "config.yaml").write_text(config)
     lines = cautions(read_results(Path("c")))
     assert [said in line for line in lines] == ([True] if said else [])
+
+
+@pytest.mark.parametrize(("goal", "winner"), [(None, "low"), ("max", "high")])
+def test_with_no_target_the_monitored_metric_names_the_winner(goal, winner):
+    facts = {"target_accuracy": None, "monitor": "all/mse", "monitor_goal": goal}
+    for method, accuracy, mse in (("low", 0.1, 2), ("high", 0.9, 7)):
+        for seed in (1, 2, 3):
+            out = write_run(f"c/{method}-{seed}", method, seed, None, [(5, accuracy)], **facts)
+            lines = f"round,source,name,value\n1,a,mse,0\n1,all,mse,{mse + seed}\n"
+            (out / "metrics.csv").write_text(lines)
+    found = verdict(ranking())
+    assert found.winner == winner
+    assert "mse 4" in found.text and "mse 9" in found.text and "a lead of 5 (" in found.text
