@@ -64,7 +64,8 @@ def together_s(topology: str, protocol: str, scheduler: str) -> float:
     ends_s = []
     for direction in Direction:
         # As the bound assumes: no chance, and no queue that drops UDP in the transfers' favour.
-        layout, network = simulate(topology, protocol, scheduler, unevenness=0, queue_packets=10**6)
+        queue = {"queue_packets": 10**6} if protocol == "udp" else {}
+        layout, network = simulate(topology, protocol, scheduler, unevenness=0, **queue)
         network.estimate(request_for(layout))
         for host in layout.clients:
             network.send(host.name, host.name, direction, MODEL_BYTES)
