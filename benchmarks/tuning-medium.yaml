@@ -6,7 +6,7 @@ training: {rounds: 100, max_time_s: 1600}
 sweep:
   client.learning_rate: [0.01, 0.03]
 variants:
-  tuned: {training.options.short_tasks: true}
+  tuned: {}
   hybridflow: {}
   diloco-2: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 2}
   diloco-6: {<<: *diloco, training.options.exchanges: 6}

@@ -2,6 +2,7 @@
 
 The training is real and the clock is simulated. Each site's link takes twice its compute time for
 a whole model each way, so that the codec is at work, and so is the split where sites are slow.
+Apps that take `local-steps` get links 40 times quicker, on which short tasks pay.
 """
 
 import argparse
@@ -19,8 +20,9 @@ from flwr.clientapp import ClientApp
 from scipy import stats
 
 from benchmarks.apps import data
-from benchmarks.apps.catalogue import SEEN, UNSEEN
+from benchmarks.apps.catalogue import SEEN, UNSEEN, App
 from benchmarks.apps.federation import Federation
+from flclient.workloads.app import task_config
 from flcommon.arrays import size_bytes
 from flcommon.records import from_record, to_record
 from flserver import deploy
@@ -29,6 +31,8 @@ from netsim.fixed_grid import FixedGrid, FixedSite
 APPS = SEEN | UNSEEN
 WAYS = ("stock", "own", "none")
 COMPUTE_S, SLOW_FACTOR = 10.0, 5
+#: A whole model, each way.
+TRANSFER_S, FAST_TRANSFER_S = 20.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -47,28 +51,31 @@ class Curve:
         return next(((n, sent) for n, (now, sent, _) in rounds if now >= score - 1e-9), None)
 
 
-def _site_app(federation: Federation, site: int) -> ClientApp:
-    app = ClientApp()
+def _site(app: App, federation: Federation, site: int) -> FixedSite:
+    client_app, whole_steps = ClientApp(), federation.steps(site, {})
+    slowness = SLOW_FACTOR if site >= len(federation.shares) - app.slow else 1
 
-    @app.train()
+    @client_app.train()
     def train(message: Message, _: Context) -> Message:
-        number = int(str(message.content["config"]["server-round"]))
-        model = federation.fit(site, from_record(message.content.array_records["arrays"]), number)
+        config = task_config(message)
+        model = federation.fit(site, from_record(message.content.array_records["arrays"]), config)
         metrics = MetricRecord({"num-examples": len(federation.shares[site])})
+        if app.takes_steps:
+            metrics["steps"] = federation.steps(site, config)
         return Message(
             RecordDict({"arrays": to_record(model), "metrics": metrics}), reply_to=message
         )
 
-    return app
+    def compute_s(message: Message) -> float:
+        return COMPUTE_S * slowness * federation.steps(site, task_config(message)) / whole_steps
+
+    transfer_s = FAST_TRANSFER_S if app.takes_steps else TRANSFER_S
+    return FixedSite(client_app, compute_s, size_bytes(federation.initial) / transfer_s)
 
 
 def train(name: str, seed: int, way: str) -> Curve:
     app, federation = APPS[name], Federation(APPS[name], seed)
-    count, rate = len(federation.shares), size_bytes(federation.initial) / (2 * COMPUTE_S)
-    slowness = [SLOW_FACTOR if site >= count - app.slow else 1 for site in range(count)]
-    grid = FixedGrid(
-        [FixedSite(_site_app(federation, s), COMPUTE_S * f, rate) for s, f in enumerate(slowness)]
-    )
+    grid = FixedGrid([_site(app, federation, site) for site in range(len(federation.shares))])
     curve = Curve([])
 
     def evaluate(number: int, record: ArrayRecord) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedMedian
 from torch import nn
-from torch.optim import SGD, Adam
+from torch.optim import SGD, Adam, RMSprop
 
 from benchmarks.apps import data
 from benchmarks.apps.data import alike, by_target, dirichlet, last_alone_has
@@ -27,6 +27,9 @@ class App:
     #: The last `slow` sites compute five times slower.
     slow: int = 0
     strategy: Callable[..., FedAvg] = FedAvg
+    #: Whether it takes `local-steps` and reports `steps`; and if so, heeds `keep-momentum`.
+    takes_steps: bool = False
+    keeps_state: bool = True
 
 
 def mlp(inputs: int, outputs: int) -> nn.Module:
@@ -78,6 +81,10 @@ def adam(rate: float) -> Any:
     return partial(Adam, lr=rate, fused=True)
 
 
+def stepped(*args: Any, **settings: Any) -> App:
+    return App(*args, takes_steps=True, **settings)
+
+
 def equal(sites: int) -> data.Deal:
     return alike(*[1] * sites)
 
@@ -85,6 +92,7 @@ def equal(sites: int) -> data.Deal:
 SOLVER = partial(torch.optim.LBFGS, max_iter=30, line_search_fn="strong_wolfe")
 SOFTMAX, MLP = partial(nn.Linear, 64, 10), partial(mlp, 64, 10)
 CNN, CNN_BN = partial(cnn, (3, 32, 32), 10), partial(cnn_bn, (3, 32, 32), 10)
+MORE_CIFAR = partial(data.cifar, 16_000)
 
 SEEN = {
     "Logistic, unscaled, L-BFGS, 4 alike": App(
@@ -113,6 +121,33 @@ SEEN = {
     "BERT whole, Adam 0.0003, 3 alike": App(data.docstrings, equal(3), Transformer, adam(3e-4), 8),
     "GRU, SGD 0.3, 8 unequal, 2 slow": App(
         data.digits, dirichlet(8, 0.5), Recurrent, sgd(0.3), 25, slow=2
+    ),
+    "Steps: CIFAR CNN, SGD 0.05, 2 skewed": stepped(
+        data.cifar, by_target(2, 7), CNN, sgd(0.05), 15
+    ),
+    "Steps: CIFAR CNN, SGD 0.05, 12 skewed": stepped(
+        MORE_CIFAR, by_target(12, 7), CNN, sgd(0.05), 12
+    ),
+    "Steps: CIFAR CNN, SGD 0.01, 5 unequal": stepped(
+        MORE_CIFAR, dirichlet(5, 0.5), CNN, sgd(0.01), 10
+    ),
+    "Steps: CIFAR CNN-BN, Adam 0.003, 4 alike": stepped(
+        MORE_CIFAR, equal(4), CNN_BN, adam(0.003), 8
+    ),
+    "Steps: MLP, SGD 0.02, 4 skewed, momentum not kept": stepped(
+        data.digits, by_target(4, 3), MLP, sgd(0.02), 10, batch=4, keeps_state=False
+    ),
+    "Steps: GRU, Adam 0.01, 3 unequal, 1 slow": stepped(
+        data.digits, dirichlet(3, 0.5), Recurrent, adam(0.01), 8, batch=8, slow=1
+    ),
+    "Steps: MLP regression, SGD 0.03, 6 skewed": stepped(
+        data.friedman, by_target(6, 2), partial(mlp, 10, 1), sgd(0.03), 12, batch=8
+    ),
+    "Steps: CIFAR CNN, SGD 0.02, momentum 0.99, 4 skewed": stepped(
+        partial(data.cifar, 6000), by_target(4, 7), CNN, sgd(0.02, 0.99), 10
+    ),
+    "Steps: CNN, SGD 0.03, momentum 0.98, 3 alike": stepped(
+        data.digit_images, equal(3), lenet, sgd(0.03, 0.98), 8, batch=16
     ),
 }
 UNSEEN = {
@@ -148,5 +183,17 @@ UNSEEN = {
     ),
     "CIFAR CNN-BN, SGD 0.1, 7 alike, FedMedian": App(
         data.cifar, equal(7), CNN_BN, sgd(0.1), 15, strategy=FedMedian
+    ),
+    "Steps: CIFAR CNN-BN, SGD 0.2, 9 unequal, 2 slow": stepped(
+        MORE_CIFAR, dirichlet(9, 0.3), CNN_BN, sgd(0.2), 8, slow=2
+    ),
+    "Steps: BERT whole, Adam 0.001, 2 skewed": stepped(
+        data.docstrings, by_target(2, 4), Transformer, adam(0.001), 5, batch=16
+    ),
+    "Steps: Softmax, SGD 0.3, 4 epochs, 7 skewed": stepped(
+        data.digits, by_target(7, 2), SOFTMAX, sgd(0.3), 10, epochs=4, batch=16
+    ),
+    "Steps: CNN, RMSprop 0.003, 5 unequal": stepped(
+        data.digit_images, dirichlet(5, 0.3), lenet, partial(RMSprop, lr=0.003), 10, batch=8
     ),
 }

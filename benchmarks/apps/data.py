@@ -54,8 +54,8 @@ def friedman() -> Data:
 
 
 @cache
-def cifar() -> Data:
-    images = load(DataConfig(name="cifar10", path=cifar_path, train_samples=4000)).train
+def cifar(samples: int = 4000) -> Data:
+    images = load(DataConfig(name="cifar10", path=cifar_path, train_samples=samples)).train
     return _tensors((images.pixels.transpose(0, 3, 1, 2) - 120.0) / 64, images.labels)
 
 

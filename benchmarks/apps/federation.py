@@ -1,5 +1,10 @@
 """An app made ready for one seed: its sites' training, and the test of a model."""
 
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -23,6 +28,8 @@ class Federation:
         torch.manual_seed(seed)
         self._net = app.model()
         self.initial = self._arrays()
+        self._streams = [self._batches(site) for site in range(len(self.shares))]
+        self._optimisers: dict[int, torch.optim.Optimizer] = {}
 
     def _arrays(self) -> Arrays:
         return {name: value.numpy().copy() for name, value in self._net.state_dict().items()}
@@ -41,15 +48,25 @@ class Federation:
 
         optimiser.step(loss)
 
-    def fit(self, site: int, model: Arrays, number: int) -> Arrays:
+    def steps(self, site: int, config: Mapping[str, Any]) -> int:
+        """The steps that a task takes."""
+        whole = self._app.epochs * math.ceil(len(self.shares[site]) / self._app.batch)
+        return config.get("local-steps", whole) if self._app.takes_steps else whole
+
+    def _batches(self, site: int) -> Iterator[torch.Tensor]:
+        rows = torch.tensor(self.shares[site])
+        while True:
+            yield from rows[torch.randperm(len(rows))].split(self._app.batch)
+
+    def fit(self, site: int, model: Arrays, config: Mapping[str, Any]) -> Arrays:
         """A site's training. It reports no loss, which leaves the server least to go by."""
         self._load(model, training=True)
-        torch.manual_seed(hash((self._seed, site, number)))
-        optimiser = self._app.optimiser([p for p in self._net.parameters() if p.requires_grad])
-        rows = torch.tensor(self.shares[site])
-        for _ in range(self._app.epochs):
-            for batch in rows[torch.randperm(len(rows))].split(self._app.batch):
-                self._descend(optimiser, batch)
+        torch.manual_seed(hash((self._seed, site, config["server-round"])))
+        if not (config.get("keep-momentum") and self._app.keeps_state and site in self._optimisers):
+            weights = [weight for weight in self._net.parameters() if weight.requires_grad]
+            self._optimisers[site] = self._app.optimiser(weights)
+        for batch in islice(self._streams[site], self.steps(site, config)):
+            self._descend(self._optimisers[site], batch)
         return self._arrays()
 
     @torch.no_grad()

@@ -66,9 +66,9 @@ def bundled_app(
             rng = np.random.default_rng([seed, partition, task])
             batches = (batch for _ in itertools.count() for batch in learner.one_pass(rows, rng))
 
-        momentum = learner.zero_momentum() if config.get("keep-momentum") else None
+        momentum = learner.zero_momentum() if "keep-momentum" in config else None
         kept = context.state.pop(_MOMENTUM, None)
-        if momentum is not None and isinstance(kept, ArrayRecord):
+        if momentum is not None and config["keep-momentum"] and isinstance(kept, ArrayRecord):
             momentum[:] = from_record(kept)["flat"]
         arrays, loss = learner.train(
             _model(message),

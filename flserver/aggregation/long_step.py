@@ -18,7 +18,7 @@ from flcommon.npy import as_view
 from flserver.aggregation import structure
 from flserver.aggregation.aggregators import RunningMean
 from flserver.aggregation.momentum import ChangeSum
-from flserver.aggregation.step_signs import Signs, read_signs, sample
+from flserver.aggregation.step_signs import RoundSums, Signs, read_signs, sample
 from flserver.aggregation.whitening import whiten
 from flserver.methods.base import Round
 from flserver.update import Update
@@ -40,6 +40,8 @@ MOST_OVERSHOOT = 0.35
 SUSPECT_GROWTH, GOING_ON, MOST_GROWTH = 2.0, 0.3, 10.0
 #: The newest mean's weight in the delivered model, after a round that went against the last step.
 NEWEST_WEIGHT = 0.4
+#: In short tasks the clients' momentum carries them on, by up to this cosine, even at the goal.
+CARRIED = 0.5
 #: From this pull on, plain means converge quickly. Below it a step makes up half of the difference.
 STRONG_PULL = 0.25
 _LARGE = 2**16
@@ -54,6 +56,7 @@ class LongStep(RunningMean):
         self._velocity: Arrays = {}
         self._last_change: Arrays = {}  # as samples, like the next
         self._last_step: Arrays = {}
+        self._round, self._round_before = RoundSums(), RoundSums()
         self._went_past = False
         self._last: Signs | None = None
         self._first_loss: float | None = None
@@ -78,7 +81,8 @@ class LongStep(RunningMean):
             return None
         signs = self._signs()
         limit = SUSPECT_GROWTH if signs.cosine < GOING_ON else MOST_GROWTH
-        if signs.size > limit * last.size:
+        # The first of a round's short tasks is the smallest, since its momentum starts from zero.
+        if signs.size > limit * max(last.size, self._round_before.size * (round_.exchange > 1)):
             return f"the clients' changes grew from {last.size:.3g} to {signs.size:.3g}"
         if signs.pull and signs.cosine < 0 and signs.mean > 2 * abs(1 - signs.pull) * last.mean:
             return "the plain mean was nearer to where the clients go"
@@ -109,16 +113,14 @@ class LongStep(RunningMean):
             return model
         signs = self._last = self._signs()
         self._first_loss = signs.loss if self._first_loss is None else self._first_loss
-        rate = REACH_GAIN if signs.cosine > 0 else REACH_LOSS
-        self._reach = min(max(self._reach + rate * signs.cosine, 0.0), MOST_REACH)
         changes, self._squares = self._take(), {}
         is_noisy = signs.pull is None
-        newest = NEWEST_WEIGHT if self._options.average and is_noisy and signs.cosine < 0 else 1.0
         overshot = signs.overshoot > (MOST_OVERSHOOT if is_noisy else 0)
         # Each old array is let go as its successor is made.
         velocity, self._velocity = {} if overshot else self._velocity, {}
-        past, self._delivered = dict(self._delivered), {}
         mean, extras, self._last_change = {}, {}, {}
+        past, self._delivered = dict(self._delivered), {}
+        newest = self._newest_weight(signs, round_)
         for name, old in model.items():
             change = changes.take_mean(name)
             plain = mean[name] = structure.moved(name, old, change)
@@ -128,7 +130,26 @@ class LongStep(RunningMean):
                 if not overshot:
                     extras[name] = self._extra(name, change, velocity.pop(name, None))
         structure.keep_ties(self._delivered, mean)
-        return self._go_past(mean, extras, signs)
+        self._adjust_reach(signs, round_)
+        settles = round_.exchanges > 1 and round_.is_closing
+        stepped = self._go_past(mean, extras, signs, 0 if settles else self._reach)
+        self._round.add_step(self._last_step)
+        return stepped
+
+    def _newest_weight(self, signs: Signs, round_: Round) -> float:
+        swings = self._last_step and signs.cosine < (CARRIED if round_.exchanges > 1 else 0)
+        return NEWEST_WEIGHT if self._options.average and signs.pull is None and swings else 1.0
+
+    def _adjust_reach(self, signs: Signs, round_: Round) -> None:
+        """Once a round, at its last exchange."""
+        if round_.exchange == 1:
+            self._round, self._round_before = RoundSums(), self._round
+        self._round.add_change(self._last_change, signs.size)
+        if round_.exchange == round_.exchanges:
+            is_whole = round_.exchanges == 1
+            cosine = signs.cosine if is_whole else self._round.cosine(self._round_before)
+            rate = REACH_GAIN if cosine > 0 else REACH_LOSS
+            self._reach = min(max(self._reach + rate * cosine, 0.0), MOST_REACH)
 
     def _extra(self, name: str, change: np.ndarray, before: np.ndarray | None) -> np.ndarray:
         """How far a full step takes one array past the mean. What no client moved stays."""
@@ -140,9 +161,9 @@ class LongStep(RunningMean):
         extra[change == 0] = 0
         return _halved(extra)
 
-    def _go_past(self, mean: Arrays, extras: Arrays, signs: Signs) -> Arrays:
+    def _go_past(self, mean: Arrays, extras: Arrays, signs: Signs, reach: float) -> Arrays:
         length = arrays.norm(map(_widened, extras.values()))
-        room = self._reach * min(length / FIRST_REACH, signs.spread)
+        room = reach * min(length / FIRST_REACH, signs.spread)
         if signs.pull:
             room = min(room, max(1 / signs.pull - 1 / STRONG_PULL, 0) / 2 * signs.mean)
         share = room / length if length else 0
@@ -167,6 +188,7 @@ class LongStep(RunningMean):
             "samples": [self._last_change, self._last_step],
             "last": self._last and asdict(self._last),
             "numbers": [self._reach, self._went_past, self._first_loss],
+            "round": [self._round.steps, self._round.size],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -175,6 +197,7 @@ class LongStep(RunningMean):
             self._last_change, self._last_step = state["samples"]
             self._last = state["last"] and Signs(**state["last"])
             self._reach, self._went_past, self._first_loss = state["numbers"]
+            self._round.steps, self._round.size = state["round"]
 
 
 def _halved(array: np.ndarray) -> np.ndarray:

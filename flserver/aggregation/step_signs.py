@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,6 +46,35 @@ def _dot(one: Arrays, other: Arrays) -> float:
 def _cosine(one: Arrays, other: Arrays) -> float:
     norms = arrays.norm(one.values()) * arrays.norm(other.values())
     return _dot(one, other) / norms if norms else 0.0
+
+
+def _plus(total: Arrays, more: Arrays) -> Arrays:
+    return total | {name: total.get(name, 0) + array for name, array in more.items()}
+
+
+@dataclass
+class RoundSums:
+    """The signs of a whole round, from the samples of its exchanges.
+
+    Within a round the clients keep their momentum, so that a change follows the last step whether
+    that step was good or not. From round to round it does not.
+    """
+
+    changes: Arrays = field(default_factory=dict)
+    steps: Arrays = field(default_factory=dict)
+    #: The largest `Signs.size`.
+    size: float = 0.0
+
+    def add_change(self, change: Arrays, size: float) -> None:
+        self.changes, self.size = _plus(self.changes, change), max(self.size, size)
+
+    def add_step(self, step: Arrays) -> None:
+        self.steps = _plus(self.steps, step)
+
+    def cosine(self, before: "RoundSums") -> float:
+        """Between the steps of the round before and the changes of this one."""
+        names = [name for name in before.steps if name in self.changes]
+        return _cosine({n: before.steps[n] for n in names}, {n: self.changes[n] for n in names})
 
 
 def _loss(updates: Sequence[Update]) -> float | None:

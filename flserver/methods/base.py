@@ -41,6 +41,9 @@ class Round:
     left_behind: frozenset[str] = frozenset()
     #: The run's last round, unless it stops early.
     last: float = math.inf
+    #: With short tasks: which of the round's exchanges this is, from 1, and how many it has.
+    exchange: int = 1
+    exchanges: int = 1
 
     @property
     def is_closing(self) -> bool:

@@ -31,9 +31,7 @@ class TunedOptions(Settings):
     whiten: bool = Field(True, description="Even each step out over its directions.")
     average: bool = Field(True, description="Average the delivered model while training swings.")
     split: bool = Field(True, description="Leave a tail of slow clients behind.")
-    short_tasks: bool = Field(
-        False, description="Exchange several times in a pass. Needs a low rate."
-    )
+    short_tasks: bool = Field(True, description="Exchange several times in a pass.")
     stagger: bool = Field(True, description="Let the controller order the downloads.")
     relay: bool = Field(True, description="Let sites forward and add up for each other.")
 

@@ -71,7 +71,9 @@ class ShortTasks:
         if client not in self._steps:
             return {}
         steps, share = self._steps[client], self.passes(client)
-        return {"local-steps": steps, "task-share": share, "keep-momentum": True}
+        # Momentum starts anew in each pass, as under stock Flower. Kept for longer, it lengthens
+        # the steps past those for which the app's rate was chosen.
+        return {"local-steps": steps, "task-share": share, "keep-momentum": self._done > 0}
 
     def plan(self, forecasts: Mapping[str, Forecast], round_: Round) -> bool:
         """Deal the steps of the next exchange. Return whether the count of exchanges changed."""
@@ -85,6 +87,7 @@ class ShortTasks:
             most = min(MOST_EXCHANGES, median_low(self._whole[c][0] for c in known) // LEAST_STEPS)
             usual_s = median_low(pass_s.values())
             self.count = self._fixed or best_count(usual_s, max(other_s.values()), most, before)
+        round_.exchange, round_.exchanges = min(self._done + 1, self.count), self.count
         parts = dict.fromkeys(known, 1.0)
         if self.count > 1 and not (self._fixed or round_.is_closing):
             even_s = {client: seconds / self.count for client, seconds in pass_s.items()}

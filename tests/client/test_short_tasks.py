@@ -65,6 +65,14 @@ def test_momentum_is_kept_only_when_asked(folder):
     assert not np.allclose(kept.train(3, config=KEEP), expected)
 
 
+def test_a_task_that_starts_momentum_anew_hands_its_own_on(folder):
+    restarted, reference = Site(folder), Site(folder)
+    restarted.train(3, config=KEEP)
+    reference.train(3)
+    restarted.train(2, config={"keep-momentum": False})
+    assert np.array_equal(restarted.train(4, config=KEEP), reference.train(6))
+
+
 def test_short_tasks_show_each_image_once_a_pass(folder):
     site = Site(folder, f"{__name__}:watched", crop_padding=0)
     seen.clear()
