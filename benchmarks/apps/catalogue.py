@@ -1,7 +1,7 @@
 """The apps. Those in `UNSEEN` had no part in the design."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,7 @@ def adam(rate: float) -> Any:
 
 
 def stepped(*args: Any, **settings: Any) -> App:
-    return App(*args, takes_steps=True, **settings)
+    return replace(App(*args, **settings), takes_steps=True)
 
 
 def equal(sites: int) -> data.Deal:
