@@ -3,6 +3,7 @@
 import json
 import math
 import socket
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from testbed.emulation.job import DONE, GO, SHARED
 
 APP = Path(__file__).with_name("flower_app")
 PORT = 9093
+#: A SuperNode's default address on its own host.
+SUPERNODE = "127.0.0.1:9094"
 #: Rounds that are timed for each form of the model.
 ROUNDS = 3
 #: The model is sent as this many arrays. Flower moves two at a time.
@@ -43,21 +46,22 @@ def measure(job_json: str) -> dict[str, Any]:
             f'[superlink]\ndefault = "own"\nown = {{address = "{address}", insecure = true}}\n'
         )
 
-    def start(host: str, *command: object) -> int:
+    def start(host: str, label: str, *command: object) -> None:
         offline = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "no_proxy": "*"}
-        label = f"{host}-{command[0]}"
-        return hosts.start(host, label, *command, FLWR_HOME=str(SHARED / host), **offline)
+        hosts.start(host, f"{host}-{label}", *command, FLWR_HOME=str(SHARED / host), **offline)
 
     def listens() -> bool:
         with linux.inside(hosts.network.namespace(server.name)), socket.socket() as probe:
             return probe.connect_ex((server.ip, PORT)) == 0
 
     superlink = ["flower-superlink", "--insecure", "--disable-runtime-dependency-installation"]
-    # A real server would not wait for the CPU while the sites' processes start.
-    linux.favour(start(server.name, *superlink, "--host", server.ip, "--port", PORT))
+    start(server.name, "superlink", *superlink, "--host", server.ip, "--port", PORT)
     hosts.wait(listens)
     for number, site in enumerate(sites, 1):
-        supernode = ["flower-supernode", "--insecure", "--superlink", address]
-        start(site.name, *supernode, "--node-config", f"number={number}")
-    start(server.name, "flwr", "run", APP, "--stream", "--run-config", f"plan='{plan_file}'")
+        supernode = ["flower-supernode", "--insecure", "--isolation", "process"]
+        supernode += ["--superlink", address, "--node-config", f"number={number}"]
+        start(site.name, "supernode", *supernode)
+        superexec = [sys.executable, "-m", "benchmarks.peers.superexec", "--insecure"]
+        start(site.name, "superexec", *superexec, "--runtime-api-address", SUPERNODE)
+    start(server.name, "run", "flwr", "run", APP, "--stream", "--run-config", f"plan='{plan_file}'")
     return hosts.measure(GO, DONE) | {"forms": json.loads(result.read_bytes())}

@@ -25,8 +25,12 @@ class Hosts(ControlledNetwork):
         self._background = self.start_network()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
-    def start(self, host: str, label: str, *command: object, **env: str) -> int:
-        """Start a program as the user, with a log named `label`. Return its process id."""
+    def start(self, host: str, label: str, *command: object, **env: str) -> None:
+        """Start a program as the user, with a log named `label`.
+
+        All stay in one session. The kernel may share the CPU out by session, and many of them
+        would starve the switches.
+        """
         user, path = self.job.user, f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         with user.acting():
             log = self.job.log(label).open("wb")
@@ -40,9 +44,7 @@ class Hosts(ControlledNetwork):
                 user=user.uid,
                 group=user.gid,
                 extra_groups=user.groups,
-                start_new_session=True,
             )
-        return self._processes[label].pid
 
     def wait(self, done: Callable[[], object], each_look: Callable[[], object] = tuple) -> None:
         """Wait for `done`, unless a program ends first."""

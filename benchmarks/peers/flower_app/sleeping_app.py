@@ -26,8 +26,8 @@ def _process_age_s() -> float:
 def train(task: Message, context: Context) -> Message:
     """Site n adds n to the model, and has n examples.
 
-    A SuperNode starts a process for each task. That start counts as part of the stated compute
-    time, since here all sites share the CPU that it takes.
+    Each task has a process of its own. What that did before this call counts as part of the stated
+    compute time, since here all sites share the CPU.
     """
     number = int(context.node_config["number"])
     model = task.content.array_records["arrays"].to_numpy_ndarrays()
