@@ -12,7 +12,7 @@ from mininet_topos import sandbox
 from tests.support import emulation, flower, streams
 
 SERVER_IP, ENDPOINT = "10.0.0.1", "tcp://10.0.0.4:5555"
-ROUNDS, SLOW_MBPS, FAST_MBPS = 2, 3, 6
+ROUNDS, SLOW_MBPS, FAST_MBPS = 2, 5, 6
 
 
 def deploy_on_four_hosts(folder):

@@ -89,7 +89,7 @@ def test_events_hold_at_their_times_and_across_a_resume(home):
         {"at_s": 0.2, "link": ["a", "b"], "capacity_mbps": 0},
         {"at_s": 0.2, "link": ["a", "d"], "capacity_mbps": 1},
         {"at_s": 0.2, "client": "c2", "online": False},
-        {"at_s": 7, "client": "c1", "online": True},
+        {"at_s": 5, "client": "c1", "online": True},
     ]
     run = command(
         "method=smartflow",
@@ -110,7 +110,7 @@ def test_events_hold_at_their_times_and_across_a_resume(home):
             wait_for(lambda: starts_s("c1") or resumed.poll() is not None, "c1", PATIENCE_S)
         finally:
             resumed.kill()
-    assert min(starts_s("c1")) > 7
+    assert min(starts_s("c1")) > 5
     later = [task for task in merged() if int(task["round"]) > 1]  # The first races the events.
     assert {task["client"] for task in later} == {"c1", "c3", "c4"}
     # All of them now share the one link of 1 Mbit/s, which 60 kB take half a second to cross.
