@@ -42,6 +42,8 @@ SUSPECT_GROWTH, GOING_ON, MOST_GROWTH = 2.0, 0.3, 10.0
 NEWEST_WEIGHT = 0.4
 #: In short tasks the clients' momentum carries them on, by up to this cosine, even at the goal.
 CARRIED = 0.5
+#: Whitening's damping. Short tasks bear less, as their velocity sums the noise out of many changes.
+DAMPING, SHORT_DAMPING = 0.1, 0.01
 #: From this pull on, plain means converge quickly. Below it a step makes up half of the difference.
 STRONG_PULL = 0.25
 _LARGE = 2**16
@@ -121,6 +123,7 @@ class LongStep(RunningMean):
         mean, extras, self._last_change = {}, {}, {}
         past, self._delivered = dict(self._delivered), {}
         newest = self._newest_weight(signs, round_)
+        damping = DAMPING if round_.exchanges == 1 else SHORT_DAMPING
         for name, old in model.items():
             change = changes.take_mean(name)
             plain = mean[name] = structure.moved(name, old, change)
@@ -128,7 +131,7 @@ class LongStep(RunningMean):
             if 0 < arrays.square(change) < math.inf and structure.may_step_past(name, plain):
                 self._last_change[name] = sample(change)
                 if not overshot:
-                    extras[name] = self._extra(name, change, velocity.pop(name, None))
+                    extras[name] = self._extra(name, change, velocity.pop(name, None), damping)
         structure.keep_ties(self._delivered, mean)
         self._adjust_reach(signs, round_)
         settles = round_.exchanges > 1 and round_.is_closing
@@ -138,7 +141,9 @@ class LongStep(RunningMean):
 
     def _newest_weight(self, signs: Signs, round_: Round) -> float:
         swings = self._last_step and signs.cosine < (CARRIED if round_.exchanges > 1 else 0)
-        return NEWEST_WEIGHT if self._options.average and signs.pull is None and swings else 1.0
+        if not (self._options.average and signs.pull is None and swings):
+            return 1.0
+        return min(NEWEST_WEIGHT, 2 / round_.exchanges)  # That spans half a round, or more.
 
     def _adjust_reach(self, signs: Signs, round_: Round) -> None:
         """Once a round, at its last exchange."""
@@ -151,13 +156,15 @@ class LongStep(RunningMean):
             rate = REACH_GAIN if cosine > 0 else REACH_LOSS
             self._reach = min(max(self._reach + rate * cosine, 0.0), MOST_REACH)
 
-    def _extra(self, name: str, change: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+    def _extra(
+        self, name: str, change: np.ndarray, before: np.ndarray | None, damping: float
+    ) -> np.ndarray:
         """How far a full step takes one array past the mean. What no client moved stays."""
         options = self._options
         speed = change if before is None else options.momentum * _widened(before) + change
         self._velocity[name] = _halved(speed)
         move = options.rate * (change + options.momentum * speed)
-        extra = np.asarray((whiten(move) if options.whiten else move) - change)
+        extra = np.asarray((whiten(move, damping) if options.whiten else move) - change)
         extra[change == 0] = 0
         return _halved(extra)
 
