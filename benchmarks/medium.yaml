@@ -6,11 +6,10 @@ sweep:
   extends: [e1-medium, e2-medium, e3-medium]
   network.background.protocol: [tcp, udp]
 variants:
-  tuned: {}
+  tuned: &tuned {method: tuned, client.learning_rate: 0.03}
+  no-relay: {<<: *tuned, training.options.relay: false}
+  no-short-tasks: {<<: *tuned, training.options.short_tasks: false}
+  neither: {<<: *tuned, training.options: {relay: false, short_tasks: false}}
   hybridflow: {}
-  diloco-2: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 2}
-  diloco-6: {<<: *diloco, training.options.exchanges: 6, client.learning_rate: 0.03}
+  diloco-int4: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 4}
   diloco-float32: {method: diloco}
-  no-relay: {method: tuned, training.options.relay: false}
-  no-short-tasks: {method: tuned, training.options.short_tasks: false}
-  neither: {method: tuned, training.options: {relay: false, short_tasks: false}}

@@ -2,7 +2,9 @@
 # exchanges in a pass and its outer step. Use seeds that no result uses.
 extends: e1-medium
 target_from: null
-training: {rounds: 100, max_time_s: 1600}
+training: {rounds: 100, max_time_s: 650}
+per_method:
+  hybridflow: {training.max_time_s: 1600}
 sweep:
   client.learning_rate: [0.01, 0.03]
 variants:

@@ -18,6 +18,11 @@ def split(data: ImageSet, config: DataConfig, clients: int, seed: int) -> list[N
     """Return the rows of the training set that each client holds."""
     from datasets import Dataset
 
+    class Rows(Dataset):
+        def select(self, *args: Any, **settings: Any) -> Dataset:
+            """Nothing is cached here, so skip the fingerprint, which pickles every index."""
+            return super().select(*args, **settings | {"new_fingerprint": "unused"})
+
     kind = _partitioner_class(config.partitioner.name)
     accepted = inspect.signature(kind).parameters
     known = {
@@ -37,7 +42,7 @@ def split(data: ImageSet, config: DataConfig, clients: int, seed: int) -> list[N
         raise InputError(f"{problem}: there are more clients than images")
     try:
         partitioner = kind(**args)
-        partitioner.dataset = Dataset(data.columns.append_column(_ROW, [range(len(data.columns))]))
+        partitioner.dataset = Rows(data.columns.append_column(_ROW, [range(len(data.columns))]))
         parts = [partitioner.load_partition(i) for i in range(partitioner.num_partitions)]
         shares = [part.with_format("arrow")[:][_ROW].to_numpy() for part in parts]
     except (TypeError, ValueError, KeyError, IndexError) as error:
