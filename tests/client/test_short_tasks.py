@@ -1,10 +1,14 @@
 """Tasks of less than a pass, and momentum that is kept between tasks."""
 
 import pickle
+import re
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from torch import nn
 
 from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
@@ -97,3 +101,27 @@ def test_a_task_that_diverged_does_not_spoil_the_next(folder):
     assert np.isnan(site.train(2, config=KEEP)).any()
     site.arrays = good
     assert np.isfinite(site.train(2, config=KEEP)).all()
+
+
+@pytest.mark.parametrize(
+    "make", [torch.optim.SGD, partial(torch.optim.SGD, momentum=0.9), torch.optim.Adam]
+)
+def test_the_how_tos_lines_keep_the_optimisers_state(make):
+    page = (Path(__file__).parents[2] / "docs/how-to/own-flower-app.md").read_text()
+    lines = re.search(r"## Exchange more often.*?```python(.*?)```", page, re.DOTALL)[1]
+    data = torch.utils.data.TensorDataset(torch.ones(6, 2), torch.ones(6, 1))
+    loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True)
+
+    def train(*configs):
+        model, context = nn.Linear(2, 1), Context(0, 2, {}, RecordDict(), {})
+        nn.init.zeros_(model.weight), nn.init.zeros_(model.bias).requires_grad_(False)
+        for config in configs:
+            context = pickle.loads(pickle.dumps(context))  # Each task has a process of its own.
+            names = {"torch": torch, "ConfigRecord": ConfigRecord, "MetricRecord": MetricRecord}
+            names |= {"model": model, "loader": loader, "config": config, "context": context}
+            names |= {"optimiser": make(model.parameters(), lr=0.01), "criterion": nn.MSELoss()}
+            exec(lines, names)
+        return model.weight.tolist(), dict(names["metrics"])
+
+    assert train({})[1] == {"num-examples": 6, "steps": 3}
+    assert train({"local-steps": 2}, {"local-steps": 5} | KEEP)[0] == train({"local-steps": 7})[0]
