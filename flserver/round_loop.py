@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
@@ -80,6 +81,8 @@ class RoundLoop:
         #: What the checkpoint says of the run, so that a resume can tell it from another.
         self.identity: dict[str, Any] = {}
         self.steps_undone = 0
+        #: Whether the method has thrown the last exchange's updates away.
+        self._repeats = False
         self._origin_s = self._end_s = self._trained_s = 0.0
         #: The last round, while the sites evaluate its model.
         self._unrecorded: FinishedRound | None = None
@@ -151,15 +154,16 @@ class RoundLoop:
     def _run_round(self, number: int) -> None:
         method, tally = self._method, Tally()
         self._exchange.tally = tally
+        members: Sequence[str] = ()
         while True:
             method.round_in_progress = Round(number, last=self._config.rounds)
-            earlier, undone = len(tally.ended), self.steps_undone
-            plan = self._train()
+            earlier, self._repeats = len(tally.ended), False
+            plan = self._train(members)
             self._record()  # Before the strategy aggregates again.
             if self._recorder.stops():  # An earlier round's model did it.
                 return
             self._controller.report(tally.ended[earlier:], plan.relayed)
-            if self.steps_undone != undone:
+            if self._repeats:
                 tally.drop_merged(earlier)
                 continue
             if method.round_in_progress.received:
@@ -167,6 +171,7 @@ class RoundLoop:
                 self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
             if not (method.round_in_progress.received and method.another_exchange()):
                 break
+            members = members or method.round_in_progress.clients
         stage1 = method.stage1
         if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]
@@ -206,8 +211,11 @@ class RoundLoop:
         )
         self._stopped()
 
-    def _train(self) -> Plan:
-        """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes."""
+    def _train(self, members: Sequence[str]) -> Plan:
+        """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes.
+
+        `members` are the clients of the round's first exchange. Others wait for the next round.
+        """
         exchange, tally, round_ = (
             self._exchange,
             self._exchange.tally,
@@ -218,6 +226,7 @@ class RoundLoop:
             orders, plan = self._orders(attempt), _NO_PLAN
             if orders is None:
                 return plan
+            orders = {client: orders[client] for client in members if client in orders} or orders
             if orders:
                 sites = {client: order.site for client, order in orders.items()}
                 self._planner.server_s = self._now() - self._trained_s
@@ -228,9 +237,10 @@ class RoundLoop:
                 self._trained_s = self._now()
             if self._recorder.stops():
                 return plan
-            undone = self._method.undo()
-            self.steps_undone += undone
-            if undone or round_.received:
+            version = self._method.version
+            self._repeats = self._method.undo()
+            self.steps_undone += self._method.version != version
+            if self._repeats or round_.received:
                 return plan
             if tally.misfits >= len(orders) > 0:  # Asking again would change nothing.
                 break

@@ -62,6 +62,8 @@ class Update:
     held: Mapping[str, "Part"] = field(default_factory=dict)
     #: In one of the updates of a sum: that sum, of each client's weight times its change.
     total: Arrays = field(default_factory=dict)
+    #: The part of `took_s` that the client's app took, if it was measured.
+    compute_s: float | None = None
 
     @property
     def late(self) -> bool:

@@ -17,7 +17,6 @@ from flcommon.arrays import Arrays
 from flcommon.npy import as_view
 from flserver.aggregation import structure
 from flserver.aggregation.aggregators import RunningMean
-from flserver.aggregation.momentum import ChangeSum
 from flserver.aggregation.step_signs import RoundSums, Signs, read_signs, sample
 from flserver.aggregation.whitening import whiten
 from flserver.methods.base import Round
@@ -59,7 +58,7 @@ class LongStep(RunningMean):
         self._last_change: Arrays = {}  # as samples, like the next
         self._last_step: Arrays = {}
         self._round, self._round_before = RoundSums(), RoundSums()
-        self._went_past = False
+        self._went_past, self._sizes_compare = False, True
         self._last: Signs | None = None
         self._first_loss: float | None = None
         self._delivered: Arrays = {}
@@ -70,6 +69,10 @@ class LongStep(RunningMean):
         for name in arrays.weights(update.base):
             self._squares[name] = self._squares.get(name, 0) + update.examples * update.square(name)
 
+    def discard(self) -> None:
+        super().discard()
+        self._squares = {}
+
     def _signs(self) -> Signs:
         return read_signs(
             self._sum, self._squares, self._updates, self._last_change, self._last_step
@@ -79,7 +82,7 @@ class LongStep(RunningMean):
         """What shows that the last step went wrong."""
         if broken := round_.unsound.intersection(last.clients):
             return f"{min(broken)} could not train from it"
-        if not self._updates:
+        if not (self._updates and self._sizes_compare):
             return None
         signs = self._signs()
         limit = SUSPECT_GROWTH if signs.cosine < GOING_ON else MOST_GROWTH
@@ -102,18 +105,19 @@ class LongStep(RunningMean):
             round_.number,
             harm,
         )
-        self._sum, self._updates, self._squares = ChangeSum(), [], {}
+        self.discard()
         self._velocity, self._last_step, self._went_past = {}, self._last_change, False
         self._reach /= 2
         return self._delivered
 
     def forget_sizes(self) -> None:
-        self._last = None
+        self._sizes_compare = False
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
         if not self._updates:
             return model
         signs = self._last = self._signs()
+        self._sizes_compare = True
         self._first_loss = signs.loss if self._first_loss is None else self._first_loss
         changes, self._squares = self._take(), {}
         is_noisy = signs.pull is None

@@ -208,6 +208,7 @@ class Dispatcher:
             sent=sent,
             asked_steps=task.settings.get("local-steps"),
             held=held,
+            compute_s=row.compute_s,
         )
         return EndedTask(row, update, task=task if held else None)
 

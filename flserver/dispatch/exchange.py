@@ -246,11 +246,11 @@ class Exchange:
     def _receive(self, row: TaskRow, update: Update) -> None:
         method, round_, tally = self._method, self._method.round_in_progress, self.tally
         self.clients[update.client] = State.IDLE
-        self._on_update(row, update.took_s, method.passes(update.client))
         self._grid.charge_merge(sum(update.base[name].nbytes for name in update.change))
         round_.now_s = self._now()
         barred = update.late and method.must_wait_for_all
         merged = not barred and method.receive(update, round_)
+        self._on_update(row, update.took_s, method.passes(update.client))
         round_.received += 1
         tally.merged_late += merged and update.late
         tally.ended.append(replace(row, outcome="merged" if merged else "dropped"))

@@ -139,7 +139,7 @@ class Method(ABC):
     def undo(self) -> bool:
         """Before `merge`: go back to an earlier model if the last step went wrong, and say so.
 
-        The round then trains again.
+        The exchange's updates are then dropped, and it trains again.
         """
         return False
 

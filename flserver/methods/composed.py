@@ -25,11 +25,7 @@ class Composed(Method):
         self.short_tasks: ShortTasks | None = None
 
     def pace(self, forecasts: Mapping[str, Forecast]) -> bool:
-        if changed := bool(
-            self.short_tasks and self.short_tasks.plan(forecasts, self.round_in_progress)
-        ):
-            self.aggregator.forget_sizes()
-        return changed
+        return bool(self.short_tasks and self.short_tasks.plan(forecasts, self.round_in_progress))
 
     def passes(self, client: str) -> float:
         return self.short_tasks.passes(client) if self.short_tasks else 1.0
@@ -50,6 +46,8 @@ class Composed(Method):
         return self.short_tasks.weight(update) if self.short_tasks else update.examples
 
     def receive(self, update: Update, round_: Round) -> bool:
+        if self.short_tasks:
+            self.short_tasks.received(update)
         update = replace(update, examples=self.weight(update))
         if self.late.is_surprise(update) and not update.staleness:
             round_.waiting |= round_.left_behind & round_.in_flight.keys()
@@ -61,6 +59,12 @@ class Composed(Method):
         return self.splitter.finished(round_)
 
     def undo(self) -> bool:
+        if self.short_tasks and self.short_tasks.is_void(self.round_in_progress):
+            self.late.discard()
+            self.aggregator.discard()
+            return True
+        if self.short_tasks and self.short_tasks.has_new_length:
+            self.aggregator.forget_sizes()
         if earlier := self.aggregator.undo(self.round_in_progress):
             self.late.discard()
             self.publish(earlier)

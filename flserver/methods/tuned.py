@@ -52,7 +52,9 @@ class Tuned(Composed):
         if not self.stage1.chosen_by_user:
             self.aggregator = LongStep(self.stage1, self.options)
             # An app with `local-steps` of its own may start its data anew in every task.
-            if self.options.short_tasks and "local-steps" not in self.stage1.config:
+            has_own_steps = "local-steps" in self.stage1.config
+            # A subclass may have its own split or `assign`, made for one task a round.
+            if self.options.short_tasks and not has_own_steps and type(self) is Tuned:
                 self.short_tasks = ShortTasks()
 
     def _may_leave(self) -> Collection[str]:

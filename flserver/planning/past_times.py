@@ -68,7 +68,9 @@ class PastTimes:
                 self._measured_once.discard(client)
 
     def state(self) -> dict[str, Any]:
-        return {phase: dict(known) for phase, known in self._phases.items()}
+        phases = {phase: dict(known) for phase, known in self._phases.items()}
+        return phases | {"measured_once": sorted(self._measured_once)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._phases |= state
+        self._phases = {phase: state.get(phase, {}) for phase in _PHASES}
+        self._measured_once = set(state.get("measured_once", ()))
