@@ -1,6 +1,7 @@
 """YAML 1.2 to and from plain values, with limits on what aliases may expand to."""
 
 import io
+from functools import lru_cache
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -23,11 +24,8 @@ _TAG = "tag:yaml.org,2002:"
 
 def parse_yaml(text: bytes | str, where: str) -> Any:
     """Parse one YAML document into plain values, with no two of them shared."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor, yaml.max_depth = _Constructor, MAX_DEPTH
-    yaml.composer.warn_double_anchors = False
     try:
-        return _unshared(yaml.load(text))
+        return _unshared(_load(text))
     except MaxDepthExceededError as error:
         raise InputError(f"{where}: holds over {MAX_DEPTH} levels") from error
     except MarkedYAMLError as error:
@@ -51,6 +49,15 @@ def dump_yaml(content: Any) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(content, text)
     return text.getvalue()
+
+
+@lru_cache(maxsize=2**14)
+def _load(text: bytes | str) -> Any:
+    """Parsing is slow, and a comparison reads the config of each of its runs several times."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = _Constructor, MAX_DEPTH
+    yaml.composer.warn_double_anchors = False
+    return yaml.load(text)
 
 
 def _check_expansion(root: Node) -> None:

@@ -27,6 +27,11 @@ def test_aliases_and_merges_give_values_of_their_own():
     assert read["b"] == read["c"] == {"x": [1], "y": 3} and read["d"] == {"x": [1], "y": 2}
 
 
+def test_a_change_to_parsed_values_does_not_show_in_the_next_parse():
+    parse_yaml("a: {x: [1]}", "a.yaml")["a"]["x"].append(2)
+    assert parse_yaml("a: {x: [1]}", "a.yaml") == {"a": {"x": [1]}}
+
+
 def nested(first, next_one, levels=12):
     """Anchors l0, l1, ..., each of which names the one before it eight times."""
     later = (next_one % ", ".join([f"*l{n}"] * 8) for n in range(levels))
