@@ -15,7 +15,7 @@ from testbed.outline import describe
 BACKENDS = {"mininet": "testbed.emulation", "sim": "testbed.simulation"}
 STOPPING_RULES = {
     ("training", name)
-    for name in ("rounds", "target_accuracy", "max_time_s", "monitor", "patience")
+    for name in ("rounds", "target_accuracy", "max_time_s", "monitor", "monitor_goal", "patience")
 }
 
 

@@ -109,6 +109,14 @@ def test_resume_goes_on_with_more_rounds_and_from_the_saved_config(hybridflow, p
     assert summary("a")["rounds"] == saved("a")["training"]["rounds"] == 3
 
 
+def test_a_finished_run_takes_up_a_changed_monitor_goal(hybridflow, plain_reports):
+    mistaken = ("training.monitor_goal=min", "training.target_window=1")
+    hybridflow("run", "demo", *SHORT, *mistaken, "--out", "a")
+    assert summary("a")["rounds"] == 1
+    hybridflow("run", "a/config.yaml", "training.monitor_goal=max", "--resume")
+    assert summary("a")["rounds"] == 2
+
+
 def test_an_interrupted_rerun_of_a_runs_config_is_not_taken_for_that_run(hybridflow, monkeypatch):
     started = []
 
