@@ -1,10 +1,12 @@
-"""Time and peak memory of every command and library entry, at the usual size and ten times that.
+"""Time and peak memory of every command and library entry, on a small input and a large one.
 
-`python -m benchmarks.speed [WORD]...` prints Markdown tables; words pick the rows whose names
-have them. Each row is a new process, so a command's time includes its start. Memory is that of
-the largest single process.
+`python -m benchmarks.speed [--once] [WORD]...` prints Markdown tables; words pick the rows whose
+names have them. Each row is a new process, so a command's time includes its start. A quick row is
+the best of five, unless `--once`. CPU time depends less than the time on what else is running.
+Memory is that of the largest single process.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -28,12 +30,15 @@ IDLE = (
 )
 SIMULATED = "network.backend=sim"
 SIZES = (35, 350)
+#: Each value of a sweep has two methods and five seeds.
+SWEPT_VALUES = (2, 20)
 QUICK_S, QUICK_TRIES, PATIENCE_S = 2.0, 5, 600.0
 
 
 @dataclass(frozen=True)
 class Cost:
     seconds: float
+    cpu_s: float
     peak_mb: float
 
 
@@ -50,7 +55,7 @@ class Case:
 def cost(argv: Sequence[object], status: int = 0, until: Callable[[], bool] | None = None) -> Cost:
     """Run a process to its end, or stop it once `until` holds.
 
-    A process whose last line is a number has timed itself, and that is its time.
+    A process whose last line is two numbers has timed itself: its time and its CPU time.
     """
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
@@ -71,35 +76,52 @@ def cost(argv: Sequence[object], status: int = 0, until: Callable[[], bool] | No
         text = output.read()
     if not until and process.returncode != status:
         raise SystemExit(f"{argv} ended with status {process.returncode}:\n{text}")
+    cpu_s = usage.ru_utime + usage.ru_stime
     with contextlib.suppress(ValueError, IndexError):
-        seconds = float(text.splitlines()[-1])
-    return Cost(seconds, usage.ru_maxrss / 1e3)
+        seconds, cpu_s = map(float, text.splitlines()[-1].split())
+    return Cost(seconds, cpu_s, usage.ru_maxrss / 1e3)
 
 
 def python(setup: str, statement: str) -> Cost:
     """The time of one statement, imports and set-up aside."""
-    timed = f"import time\n{setup}\nbegan = time.perf_counter()\n{statement}\n"
-    return cost([sys.executable, "-c", timed + "print(time.perf_counter() - began)"])
+    lines = [
+        "import time; from pathlib import Path",
+        setup,
+        "began, cpu_s = time.perf_counter(), time.process_time()",
+        statement,
+        "print(time.perf_counter() - began, time.process_time() - cpu_s)",
+    ]
+    return cost([sys.executable, "-c", "\n".join(lines)])
 
 
 def _make(statement: str) -> None:
     """Write an input from another process, since a child's peak memory starts from its parent's."""
-    python("from pathlib import Path; import json; from benchmarks.made_up import *", statement)
+    python("import json; from benchmarks.made_up import *", statement)
 
 
 def _command(*arguments: str, status: int = 0) -> Callable[[Path], Cost]:
     return lambda work: cost([*COMMAND, *(a.replace("DIR", str(work)) for a in arguments)], status)
 
 
-def _plan(switches: int, work: Path) -> Cost:
+def _plan(switches: int, relay: bool, work: Path) -> Cost:
     file = work / "snapshot.json"
-    _make(f"Path({str(file)!r}).write_text(json.dumps(snapshot(layout_of({switches}))))")
+    _make(f"Path({str(file)!r}).write_text(json.dumps(snapshot(layout_of({switches}), {relay})))")
     return cost([*COMMAND, "plan", file])
 
 
 def _report(switches: int, rounds: int, work: Path) -> Cost:
     _make(f"write_run(Path({str(work / 'run')!r}), layout_of({switches}), {rounds})")
     return cost([*COMMAND, "report", work / "run"])
+
+
+def _sweep_report(values: int, work: Path) -> Cost:
+    _make(f"write_sweep(Path({str(work)!r}), {values})")
+    return cost([*COMMAND, "report", work])
+
+
+def _revoke(sites: int, work: Path) -> Cost:
+    cost([*COMMAND, "keys", work, *(f"--site=s{number}" for number in range(sites))])
+    return cost([*COMMAND, "keys", work, "--revoke=s0"])
 
 
 def _free_port() -> int:
@@ -113,7 +135,7 @@ def _controller(work: Path) -> Cost:
     return cost([*COMMAND, "controller", work / "config.yaml"], until=(work / "socket").exists)
 
 
-def _client(work: Path) -> Cost:
+def _client(options: Sequence[str], work: Path) -> Cost:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
 
@@ -124,7 +146,7 @@ def _client(work: Path) -> Cost:
 
         server = f"127.0.0.1:{listener.getsockname()[1]}"
         site = ["client", "benchmarks.idle_app:app", "--server", server, "--name", "a"]
-        return cost([*COMMAND, *site], until=has_called)
+        return cost([*COMMAND, *site, *options], until=has_called)
 
 
 def _emulated_e1(work: Path) -> Cost:
@@ -138,8 +160,7 @@ def _simulated(method: str, switches: int, rounds: int, work: Path) -> Cost:
     overrides = [*IDLE, f"method={method}", f"training.rounds={rounds}"]
     overrides += [f"network.topology=gabriel/{switches}/0", f"network.clients={switches}"]
     setup = (
-        "from pathlib import Path; from testbed import config, simulation\n"
-        f"experiment = config.load('e3-small', {overrides})"
+        f"from testbed import config, simulation\nexperiment = config.load('e3-small', {overrides})"
     )
     return python(setup, f"simulation.run(experiment, Path({str(work)!r}), quiet=True)")
 
@@ -148,6 +169,38 @@ def _load(switches: int, work: Path) -> Cost:
     network = [f"network.topology=gabriel/{switches}/0", f"network.clients={switches}"]
     setup = "import mininet_topos.topology; from testbed.config import load"
     return python(setup, f"load('demo', {network})")
+
+
+def _sweep_check(values: int, work: Path) -> Cost:
+    """What `compare` does before its first run."""
+    sweep = {"network.capacity_mbps": list(range(1, values + 1))}
+    setup = "from testbed.config import load; from testbed.sweep import expand; load('demo')"
+    return python(setup, f"expand('demo', [], ['tuned', 'smartflow'], range(5), {sweep})")
+
+
+def _on_finished_sweep(call: str, values: int, work: Path) -> Cost:
+    _make(f"write_sweep(Path({str(work)!r}), {values})")
+    setup = (
+        "from testbed.compare import compare; from testbed.report import results_table\n"
+        f"from benchmarks.made_up import sweep_of; out, sweep = {str(work)!r}, sweep_of({values})"
+    )
+    return python(setup, call)
+
+
+def _network(writer: str, size: int, work: Path) -> Cost:
+    """Check a config whose network `writer` has put into files."""
+    _make(f"{writer}(Path({str(work)!r}), {size})")
+    setup = "from testbed.config import load; load('demo')"
+    return python(setup, f"load({str(work / 'config.yaml')!r})")
+
+
+def _image_folder(images: int, work: Path) -> Cost:
+    _make(f"write_images(Path({str(work / 'images')!r}), {images})")
+    setup = (
+        f"import os; os.environ.update(HF_HOME={str(work)!r}, HF_HUB_OFFLINE='1')\n"
+        "import datasets; from flclient.workloads import config, data"
+    )
+    return python(setup, f"data.load(config.DataConfig(path={str(work / 'images')!r}))")
 
 
 def _partition(clients: int, work: Path) -> Cost:
@@ -165,12 +218,17 @@ def commands() -> Iterator[Case]:
     mistake = _command("run", "e1", "training.options.x=1", status=2)
     yield Case("a config error", "method's option", mistake, 0.5)
     for switches, limit_s in zip(SIZES, (0.5, None), strict=True):
-        yield Case("hybridflow plan", f"{switches} switches", partial(_plan, switches), limit_s)
+        size = f"{switches} switches"
+        yield Case("hybridflow plan", size, partial(_plan, switches, False), limit_s)
+        yield Case("hybridflow plan, with trees", size, partial(_plan, switches, True))
     for sites in SIZES:
         keys = _command("keys", "DIR", *(f"--site=s{number}" for number in range(sites)))
         yield Case("hybridflow keys", f"{sites} sites", keys)
+        yield Case("hybridflow keys --revoke", f"{sites} sites", partial(_revoke, sites))
     yield Case("hybridflow controller", "until it listens", _controller)
-    yield Case("hybridflow client", "until it connects", _client)
+    yield Case("hybridflow client", "until it connects", partial(_client, []))
+    relay = partial(_client, [f"--relay=127.0.0.1:{_free_port()}"])
+    yield Case("hybridflow client --relay", "until it connects", relay)
     yield Case("hybridflow run", "demo, simulated", _command("run", "demo", SIMULATED, "--out=DIR"))
     if not why_no_emulation():
         yield Case("hybridflow run", "demo on Mininet", _command("run", "demo", "--out=DIR"), 180)
@@ -180,9 +238,29 @@ def commands() -> Iterator[Case]:
     for clients, rounds in zip(SIZES, (100, 1000), strict=True):
         size = f"{clients} clients, {rounds} rounds"
         yield Case("hybridflow report", size, partial(_report, clients, rounds))
+    for values in SWEPT_VALUES:
+        size = f"{10 * values} runs"
+        yield Case("hybridflow report, of a sweep", size, partial(_sweep_report, values))
 
 
 def library() -> Iterator[Case]:
+    for values in SWEPT_VALUES:
+        runs = f"{10 * values} runs"
+        yield Case("compare, checking a sweep", runs, partial(_sweep_check, values))
+        for name, call in (
+            ("compare, of a finished sweep", "compare('demo', out=out, **sweep)"),
+            ("results_table, of a sweep", "results_table(out)"),
+        ):
+            yield Case(name, runs, partial(_on_finished_sweep, call, values))
+    for name, writer, unit, sizes in (
+        ("reading an edge list", "write_edge_list", "switches", (35, 3500)),
+        ("reading a trace", "write_trace", "rows", (1000, 100_000)),
+        ("reading events", "write_events", "events", (10, 1000)),
+    ):
+        for count in sizes:
+            yield Case(name, f"{count:,} {unit}", partial(_network, writer, count))
+    for count in (500, 5000):
+        yield Case("reading an image folder", f"{count:,} images", partial(_image_folder, count))
     for size in SIZES:
         yield Case("testbed.config.load", f"{size} switches", partial(_load, size))
     for size in SIZES:
@@ -198,10 +276,10 @@ def library() -> Iterator[Case]:
         )
 
 
-def best_of(case: Case) -> Cost:
+def best_of(case: Case, tries: int) -> Cost:
     """Measure a case; a quick one several times, since its noise is large."""
     costs: list[Cost] = []
-    for _ in range(QUICK_TRIES):
+    for _ in range(tries):
         with tempfile.TemporaryDirectory() as work:
             costs.append(case.measure(Path(work)))
         if costs[0].seconds > QUICK_S:
@@ -209,18 +287,25 @@ def best_of(case: Case) -> Cost:
     return min(costs, key=lambda one: one.seconds)
 
 
-def main(words: Sequence[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--once", action="store_true")
+    args = parser.parse_args()
+
     def is_wanted(name: str) -> bool:
-        return not words or any(word in name for word in words)
+        return not args.words or any(word in name for word in args.words)
 
     os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
-    print("| What | Size | Time (s) | Target (s) | Peak memory (MB) |\n|---|---|--:|--:|--:|")
+    print("| What | Size | Time (s) | CPU (s) | Target (s) | Peak memory (MB) |")
+    print("|---|---|--:|--:|--:|--:|")
     for case in (*commands(), *library()):
         if is_wanted(case.name):
-            spent = best_of(case)
+            spent = best_of(case, 1 if args.once else QUICK_TRIES)
             missed = case.limit_s is not None and spent.seconds > case.limit_s
             target = "" if case.limit_s is None else f"{case.limit_s:g}" + ", missed" * missed
-            cells = (case.name, case.size, f"{spent.seconds:.3g}", target, f"{spent.peak_mb:.0f}")
+            times = f"{spent.seconds:.3g}", f"{spent.cpu_s:.3g}"
+            cells = (case.name, case.size, *times, target, f"{spent.peak_mb:.0f}")
             print(f"| {' | '.join(cells)} |", flush=True)
     if is_wanted("server and codec"):
         print(flush=True)
@@ -228,4 +313,4 @@ def main(words: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
