@@ -1,4 +1,5 @@
-# Time to 62.5% on all of CIFAR-10, in the simulator. The clients' rates are tuning-medium.yaml's best.
+# Time to 62.5% on all of CIFAR-10, in the simulator. The clients' rates and DiLoCo's outer
+# step are tuning-medium.yaml's best.
 extends: e1-medium
 target_from: null
 training: {rounds: 100, max_time_s: 2500}
@@ -8,8 +9,14 @@ sweep:
 variants:
   tuned: &tuned {method: tuned, client.learning_rate: 0.03}
   no-relay: {<<: *tuned, training.options.relay: false}
-  no-short-tasks: {<<: *tuned, training.options.short_tasks: false}
-  neither: {<<: *tuned, training.options: {relay: false, short_tasks: false}}
+  no-short-tasks: {method: tuned, training.options.short_tasks: false}
+  neither: {method: tuned, training.options: {relay: false, short_tasks: false}}
   hybridflow: {}
-  diloco-int4: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 4}
-  diloco-float32: {method: diloco}
+  diloco-2: &diloco
+    method: diloco
+    training.codec: int4
+    training.options.exchanges: 2
+    training.options.rate: 1.0
+    training.options.momentum: 0.8
+  diloco-4: {<<: *diloco, training.options.exchanges: 4}
+  diloco-float32: {<<: *diloco, training.codec: none, training.options.exchanges: 1}

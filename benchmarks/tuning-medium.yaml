@@ -14,5 +14,4 @@ variants:
   diloco-2: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 2}
   diloco-4: &four {<<: *diloco, training.options.exchanges: 4}
   diloco-6: {<<: *diloco, training.options.exchanges: 6}
-  diloco-4-faster: {<<: *four, training.options.rate: 1.4}
   diloco-4-lighter: {<<: *four, training.options.rate: 1.0, training.options.momentum: 0.8}
