@@ -46,8 +46,12 @@ def answer(app: ClientAppCallable, task: Message, context: Context) -> Message:
         if not isinstance(reply, Message):
             raise TypeError(f"the app returned {type(reply).__name__}, not a Message")
     except Exception as error:
-        log.exception("the client app failed")
-        return flower_internals.failed_reply(task, f"{type(error).__name__}: {error}")
+        reason = f"{type(error).__name__}: {error}"
+        if flower_internals.lacks_handler(reason):  # An app need not evaluate.
+            log.info("%s", error)
+        else:
+            log.exception("the client app failed")
+        return flower_internals.failed_reply(task, reason)
     return reply
 
 

@@ -58,7 +58,7 @@ class TargetFrom(Settings):
 
     method: str = Field(description="A method or variant. Runs all rounds first, for each seed.")
     share: float = Field(
-        0.95, gt=0, le=1, description="The target is this share of that run's best accuracy."
+        0.95, gt=0, le=1, description="The target is this share of that run's best value."
     )
 
 

@@ -68,6 +68,8 @@ class Composed(Method):
         if earlier := self.aggregator.undo(self.round_in_progress):
             self.late.discard()
             self.publish(earlier)
+            if self.short_tasks:
+                self.short_tasks.was_undone = True
         return bool(earlier)
 
     def merge(self) -> None:

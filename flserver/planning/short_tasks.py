@@ -89,6 +89,8 @@ class ShortTasks:
         self._merged_count = 1  # `count` at the last merge
         self._done = 0  # exchanges of this round
         self._obeyed = True
+        #: Whether the last exchange was undone, which leaves the clients' momentum misdirected.
+        self.was_undone = False
         #: Whether an update of this exchange is of less than a whole task, for all that is known.
         self._is_cut = False
         #: Of each client's whole task.
@@ -111,7 +113,7 @@ class ShortTasks:
             return {}
         # Momentum starts anew in each pass, as under stock Flower. Kept for longer, it lengthens
         # the steps past those for which the app's rate was chosen. After a failure it may be NaN.
-        keep = self._done > 0 and client not in self._failures
+        keep = self._done > 0 and not self.was_undone and client not in self._failures
         steps, share = self._steps[client], self.passes(client)
         return {"local-steps": steps, "task-share": share, "keep-momentum": keep}
 
@@ -201,7 +203,7 @@ class ShortTasks:
 
     def another_exchange(self) -> bool:
         """After a merge: whether the round goes on."""
-        self._merged_count = self.count
+        self._merged_count, self.was_undone = self.count, False
         self._done = (self._done + 1) % self.count if self._obeyed else 0
         return self._done > 0
 

@@ -221,3 +221,31 @@ def test_a_resumed_run_gives_the_model_of_an_undisturbed_one(last, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         start("none", Unequal().grid, ZERO, 6, evaluate_every=0, out=tmp_path, on_round=kill)
     assert np.array_equal(Unequal().votes(6, out=tmp_path, resume=True), Unequal().votes(6))
+
+
+class Startled(Sites):
+    """Its changes are 100 times as large in the fourth task of round 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.keeps = []
+
+    def fit(self, site, model, config):
+        trained, metrics = super().fit(site, model, config)
+        number = config["server-round"]
+        if (site, number) == (0, 2):
+            self.keeps.append(config["keep-momentum"])
+        factor = 100 if number == 2 and len(self.tasks[site, 2]) == 4 else 1
+        change = factor * (trained["votes"] - model["votes"]) * [1, -1, 1, -1]
+        return {"votes": model["votes"] + change}, metrics
+
+
+def test_momentum_starts_anew_after_a_step_is_undone():
+    app = Startled()
+    app.votes(20)
+    assert app.keeps == [False, True, True, True, False] + [True] * 6
+
+
+def test_an_app_without_evaluation_is_no_failure(caplog):
+    start("none", Sites().grid, ZERO, 2)
+    assert "the client app failed" not in caplog.text
