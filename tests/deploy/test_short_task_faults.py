@@ -224,7 +224,7 @@ def test_a_resumed_run_gives_the_model_of_an_undisturbed_one(last, tmp_path):
 
 
 class Startled(Sites):
-    """Its changes are 100 times as large in the fourth task of round 2."""
+    """Its changes are 200 times as large in the fourth task of round 2."""
 
     def __init__(self):
         super().__init__()
@@ -235,7 +235,7 @@ class Startled(Sites):
         number = config["server-round"]
         if (site, number) == (0, 2):
             self.keeps.append(config["keep-momentum"])
-        factor = 100 if number == 2 and len(self.tasks[site, 2]) == 4 else 1
+        factor = 200 if number == 2 and len(self.tasks[site, 2]) == 4 else 1
         change = factor * (trained["votes"] - model["votes"]) * [1, -1, 1, -1]
         return {"votes": model["votes"] + change}, metrics
 
