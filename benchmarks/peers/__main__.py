@@ -25,7 +25,8 @@ from testbed.config import load
 from testbed.emulation.job import EmulationJob, User
 from testbed.folder import CONFIG
 
-TUNED = {"tuned": [], "tuned-float32": ["training.codec=none"]}
+#: At the clients' rates that tuning-medium.yaml finds with short tasks and without.
+TUNED = {"tuned": ["client.learning_rate=0.03"], "tuned-float32": ["training.codec=none"]}
 PEERS = {"flower": flower.measure, "ring": ring.measure}
 PARTS = [*TUNED, *PEERS, "passes"]
 METHOD = """\
@@ -112,7 +113,7 @@ def benchmark(out: Path, overrides: list[str], tuned: list[str], parts: list[str
     runs = {}
     for part in parts:
         if part in TUNED:
-            runs[part] = train(out / part, overrides + tuned + TUNED[part]).model_dump()
+            runs[part] = train(out / part, overrides + TUNED[part] + tuned).model_dump()
         elif part in PEERS:
             runs[part] = timed(out / part, PEERS[part], overrides)
         else:
