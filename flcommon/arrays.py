@@ -114,11 +114,6 @@ def difference(name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
     return np.asarray(np.subtract(new, finite_part(old), dtype=wide))
 
 
-def change_from(base: Arrays, model: Arrays) -> Arrays:
-    """The change that takes `base` to `model`."""
-    return {name: difference(name, array, model[name]) for name, array in base.items()}
-
-
 def apply_change(base: Arrays, change: Arrays) -> Arrays:
     moved = {name: finite_part(array) + change[name] for name, array in weights(base).items()}
     return cast_like(change | moved, base)
