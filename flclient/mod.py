@@ -20,12 +20,13 @@ ADDRESS_KEY = "hybridflow-address"
 def hybridflow_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
     """The one mod that a `ClientApp` needs. Put it first, so that other mods see plain arrays.
 
-    It applies the codec. Behind a SuperLink it also tells the server this site's address and each
-    task's compute time, and carries each model as one array. Other servers' messages pass through.
+    Behind a SuperLink it applies the codec, tells the server this site's address and each task's
+    compute time, and carries each model as one array. Any other message passes through: it is a
+    stock server's, or `answer` has decoded it already.
     """
     envelope = message.content.config_records.get(ENVELOPE)
     if envelope is None:
-        return codec_mod(message, context, call_next)
+        return call_next(message, context)
     if "server" in envelope:
         address = context.node_config.get(ADDRESS_KEY) or _address_toward(str(envelope["server"]))
         return Message(RecordDict({ENVELOPE: ConfigRecord({"address": address})}), reply_to=message)

@@ -6,15 +6,18 @@ import weakref
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.clientapp import ClientApp
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flclient.mod import hybridflow_mod
 from flcommon import arrays
 from flcommon.codecs import ALLOWED_KEY, CODECS, Compression, changes, find_codec
 from flcommon.codecs.header import CHANGE, HEADER
 from flcommon.records import from_record, to_record
 from flserver.dispatch.channel import Channel
 from flserver.errors import RunError
+from netsim.fixed_grid import FixedGrid, FixedSite
 from tests.support.scripted import Client, ScriptedGrid, fresh_context, run, train_with
 
 INT4, CAREFUL = Compression("int4"), Compression("int4", careful=True)
@@ -140,6 +143,18 @@ def test_a_client_never_trains_on_a_wrong_model(mishap):
     assert [changes.checksum(model) for model in unlucky.seen] == expected
     assert len(set(versions)) == 6
     assert outcome.summary.tasks_failed == 0
+
+
+def test_an_app_with_the_mod_is_coded_once_in_a_host_of_ours():
+    def train(mods):
+        app = ClientApp(mods=mods)
+        app.train()(Client().train)
+        grid = FixedGrid([FixedSite(app)])
+        return from_record(run(grid, "fedavg", codec="int4", rounds=6).arrays), grid.bytes_sent
+
+    (bare, bare_bytes), (modded, modded_bytes) = train([]), train([hybridflow_mod])
+    assert np.array_equal(modded["w"], bare["w"])
+    assert modded_bytes == bare_bytes
 
 
 def test_a_coded_reply_to_a_task_that_was_not_coded_is_refused():
