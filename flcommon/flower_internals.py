@@ -76,11 +76,6 @@ def declined_reply(task: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=task)
 
 
-def is_lost(error: Error) -> bool:
-    """Whether an error reply stands in for that of a client which is gone."""
-    return error.code == ErrorCode.NODE_UNAVAILABLE
-
-
 def is_legacy_failure(reason: str) -> bool:
     """Whether a task failed because a legacy client looked in it for a legacy strategy's record."""
     return "'fitins." in reason

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 FRUITLESS_TRIES = 5
 #: On a virtual clock, the server's step costs as much as taking this many updates.
 STEP_PASSES = 4
-_NO_PLAN = Plan({}, frozenset(), frozenset(), {}, None)
+_NO_PLAN = Plan({}, frozenset(), {}, None)
 
 
 class _Saved(Protocol):
@@ -80,10 +79,7 @@ class RoundLoop:
         }
         #: What the checkpoint says of the run, so that a resume can tell it from another.
         self.identity: dict[str, Any] = {}
-        self.steps_undone = 0
-        #: Whether the method has thrown the last exchange's updates away.
-        self._repeats = False
-        self._origin_s = self._end_s = self._trained_s = 0.0
+        self._origin_s = self._end_s = 0.0
         #: The last round, while the sites evaluate its model.
         self._unrecorded: FinishedRound | None = None
 
@@ -92,12 +88,11 @@ class RoundLoop:
         return self._grid.now() - self._origin_s
 
     def _state(self) -> dict[str, Any]:
-        own = {"model": self._method.model, "end_s": self._end_s, "undone": self.steps_undone}
+        own = {"model": self._method.model, "end_s": self._end_s}
         return self.identity | own | {name: part.state() for name, part in self._parts.items()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._end_s, self.steps_undone = state["end_s"], state.get("undone", 0)
-        self._trained_s = self._end_s
+        self._end_s = state["end_s"]
         for name, part in self._parts.items():
             part.restore(state.get(name, {}))
         self._recorder.restore(state["recorder"])
@@ -154,24 +149,15 @@ class RoundLoop:
     def _run_round(self, number: int) -> None:
         method, tally = self._method, Tally()
         self._exchange.tally = tally
-        members: Sequence[str] = ()
-        while True:
-            method.round_in_progress = Round(number, last=self._config.rounds)
-            earlier, self._repeats = len(tally.ended), False
-            plan = self._train(members)
-            self._record()  # Before the strategy aggregates again.
-            if self._recorder.stops():  # An earlier round's model did it.
-                return
-            self._controller.report(tally.ended[earlier:], plan.relayed)
-            if self._repeats:
-                tally.drop_merged(earlier)
-                continue
-            if method.round_in_progress.received:
-                method.merge()
-                self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
-            if not (method.round_in_progress.received and method.another_exchange()):
-                break
-            members = members or method.round_in_progress.clients
+        method.round_in_progress = Round(number, last=self._config.rounds)
+        plan = self._train()
+        self._record()  # Before the strategy aggregates again.
+        if self._recorder.stops():  # An earlier round's model did it.
+            return
+        self._controller.report(tally.ended, plan.relayed)
+        if method.round_in_progress.received:
+            method.merge()
+            self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
         stage1 = method.stage1
         if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]
@@ -211,11 +197,8 @@ class RoundLoop:
         )
         self._stopped()
 
-    def _train(self, members: Sequence[str]) -> Plan:
-        """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes.
-
-        `members` are the clients of the round's first exchange. Others wait for the next round.
-        """
+    def _train(self) -> Plan:
+        """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes."""
         exchange, tally, round_ = (
             self._exchange,
             self._exchange.tally,
@@ -226,21 +209,13 @@ class RoundLoop:
             orders, plan = self._orders(attempt), _NO_PLAN
             if orders is None:
                 return plan
-            orders = {client: orders[client] for client in members if client in orders} or orders
             if orders:
                 sites = {client: order.site for client, order in orders.items()}
-                self._planner.server_s = self._now() - self._trained_s
                 plan = self._planner.plan(sites, self.clients.which(State.OVERDUE), self._now())
                 tally.network = tally.network or self._controller.picture(plan.reply)
                 exchange.run(orders, plan, self._stopped)
                 self._planner.learn(plan)
-                self._trained_s = self._now()
-            if self._recorder.stops():
-                return plan
-            version = self._method.version
-            self._repeats = self._method.undo()
-            self.steps_undone += self._method.version != version
-            if self._repeats or round_.received:
+            if self._recorder.stops() or round_.received:
                 return plan
             if tally.misfits >= len(orders) > 0:  # Asking again would change nothing.
                 break
@@ -272,5 +247,4 @@ class RoundLoop:
         orders = to_orders(messages, record, self._grid.sites())
         if messages and not orders:
             self._exchange.tally.last_fault = "the strategy picked no client that is connected"
-        method.stage1.acts_as_mean &= all(order.key for order in orders.values())
         return orders if messages else None

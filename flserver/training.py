@@ -139,7 +139,6 @@ class Training:
                     "codec": self._codec.used,
                     "clients": len(loop.clients.counts),
                     "stray_replies": self._grid.refused,
-                    "steps_undone": loop.steps_undone,
                     "controller_faults": self._controller.faults,
                     "rounds_unrouted": self._controller.rounds_unrouted,
                 }

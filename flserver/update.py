@@ -21,8 +21,6 @@ class Forecast:
     c2s_s: float | None = None
     #: Time before the task can start: what is left of one in flight, or a staggered start.
     wait_s: float = 0.0
-    #: What a round takes beside the three phases: polls, a process's start, the server's work.
-    overhead_s: float = 0.0
 
     @property
     def task_s(self) -> float:
@@ -56,14 +54,10 @@ class Update:
     #: The name of that record, and the arrays in it. Those that it lacked count as unchanged.
     key: str = "arrays"
     sent: tuple[str, ...] = ()
-    #: The `local-steps` that the method gave the task.
-    asked_steps: int | None = None
     #: The arrays that travel in a sum. `change` lacks them.
     held: Mapping[str, "Part"] = field(default_factory=dict)
     #: In one of the updates of a sum: that sum, of each client's weight times its change.
     total: Arrays = field(default_factory=dict)
-    #: The part of `took_s` that the client's app took, if it was measured.
-    compute_s: float | None = None
 
     @property
     def late(self) -> bool:

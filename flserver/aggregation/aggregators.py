@@ -29,17 +29,6 @@ class Aggregator:
         updates, self._updates = self._updates, []
         return self._stage1.aggregate(model, updates)
 
-    def discard(self) -> None:
-        """Forget the updates added since the last step."""
-        self._updates = []
-
-    def undo(self, round_: Round) -> Arrays | None:
-        """The model to go back to, if the added updates show that the last step went wrong."""
-        return None
-
-    def forget_sizes(self) -> None:
-        """The added updates are of tasks of a new length, so their sizes compare with none."""
-
     def result(self, model: Arrays) -> Arrays:
         return model
 
@@ -61,10 +50,6 @@ class RunningMean(Aggregator):
         self._sum.add(update.change, update.examples)
         self._sum.add_weighted(update.total.items())
         super().add(replace(update, base={}, change={}, held={}, total={}))
-
-    def discard(self) -> None:
-        super().discard()
-        self._sum = momentum.ChangeSum()
 
     def _take(self) -> momentum.ChangeSum:
         """The sum so far. The strategy is shown the metrics that came with it."""

@@ -52,8 +52,6 @@ class EndedTask:
     row: TaskRow
     update: Update | None = None
     fault: str = ""
-    #: Whether the fault is that the client is gone, which says nothing of its training.
-    lost: bool = False
     #: Whether the reply has a form that no model could have fitted.
     misfit: bool = False
     task: Task | None = None
@@ -141,8 +139,7 @@ class Dispatcher:
                     "with @app.train(), as Flower's guide to the Message API shows"
                 )
             else:
-                lost = flower_internals.is_lost(error) or task.partial is not None
-                yield replace(self._without_update(task.row, "failed", reason), lost=lost)
+                yield self._without_update(task.row, "failed", reason)
 
     def abandon(self, client: str) -> EndedTask:
         task = self.tasks.pop(client)
@@ -150,7 +147,7 @@ class Dispatcher:
         return self.unanswered(task.row)
 
     def unanswered(self, row: TaskRow) -> EndedTask:
-        return replace(self._without_update(row, "failed", "it never answered"), lost=True)
+        return self._without_update(row, "failed", "it never answered")
 
     def _without_update(self, row: TaskRow, outcome: TaskOutcome, fault: str) -> EndedTask:
         self._channel.forget(row.client)
@@ -206,9 +203,7 @@ class Dispatcher:
             reply=reply,
             key=key,
             sent=sent,
-            asked_steps=task.settings.get("local-steps"),
             held=held,
-            compute_s=row.compute_s,
         )
         return EndedTask(row, update, task=task if held else None)
 

@@ -42,14 +42,6 @@ class Tally:
     misfits: int = 0
     last_fault: str = "no client answered by the deadline"
 
-    def drop_merged(self, first: int) -> None:
-        """Note that the updates from the task at place `first` on are thrown away."""
-        self.ended[first:] = [
-            replace(row, outcome="dropped") if row.outcome == "merged" else row
-            for row in self.ended[first:]
-        ]
-        self.merged_late = 0
-
 
 class Exchange:
     def __init__(
@@ -59,10 +51,10 @@ class Exchange:
         method: Method,
         config: TrainingConfig,
         now: Callable[[], float],
-        on_update: Callable[[TaskRow, float, float], None],
+        on_update: Callable[[TaskRow], None],
         number_tasks: bool,
     ) -> None:
-        """`on_update` gets each sound update's row, its seconds and its length in passes.
+        """`on_update` gets each sound update's row.
 
         With `number_tasks`, a task's config has `task`, by which an experiment seeds its client.
         """
@@ -85,7 +77,6 @@ class Exchange:
         method, round_, began_s = self._method, self._method.round_in_progress, self._now()
         self._longest_s = max(forecast.completion_s for forecast in plan.forecasts.values())
         round_.clients, round_.waiting = list(orders), set(plan.sync)
-        round_.left_behind = plan.left_behind
         round_.served &= set(self._dispatcher.tasks)  # A task of an earlier try is this round's.
         self._gate.begin_round()
         self.clients.schedule({client: began_s + s for client, s in plan.delays_s.items()})
@@ -215,7 +206,7 @@ class Exchange:
         held, self._held, self._summed, began_s = self._held, [], set(), self._now()
         if not (held and relayed.upload):
             return
-        weights = {update: self._method.weight(update) for _, update in held}
+        weights = {update: update.examples for _, update in held}
         summation = Summation(self._grid, of_like_scale(weights) or weights, masks)
         total: arrays.Arrays = {}
         try:
@@ -250,7 +241,7 @@ class Exchange:
         round_.now_s = self._now()
         barred = update.late and method.must_wait_for_all
         merged = not barred and method.receive(update, round_)
-        self._on_update(row, update.took_s, method.passes(update.client))
+        self._on_update(row)
         round_.received += 1
         tally.merged_late += merged and update.late
         tally.ended.append(replace(row, outcome="merged" if merged else "dropped"))
@@ -268,5 +259,3 @@ class Exchange:
         tally.misfits += ended.misfit
         self.clients[row.client] = State.FAILED
         round_.waiting.discard(row.client)
-        if not (ended.lost or ended.misfit):
-            round_.unsound.add(row.client)

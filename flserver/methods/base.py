@@ -33,17 +33,10 @@ class Round:
     served: set[str] = field(default_factory=set)
     #: Sound updates so far.
     received: int = 0
-    #: Clients whose update was refused, or whose app raised an error.
-    unsound: set[str] = field(default_factory=set)
     #: For each client that is training, the rounds that have ended since it began.
     in_flight: Mapping[str, int] = field(default_factory=dict)
-    #: Clients that the method chose not to wait for.
-    left_behind: frozenset[str] = frozenset()
     #: The run's last round, unless it stops early.
     last: float = math.inf
-    #: With short tasks: which of the round's exchanges this is, from 1, and how many it has.
-    exchange: int = 1
-    exchanges: int = 1
 
     @property
     def is_closing(self) -> bool:
@@ -72,8 +65,8 @@ class Method(ABC):
     staggers: bool = False
     #: Whether sites may forward downloads to each other, and add up the updates of `summable`.
     relays: bool = False
-    #: Whether late updates go through the strategy. That is sound while it acts as a plain mean.
-    shows_strategy_all: bool = False
+    #: Whether a round goes on without a client to which the controller has no path.
+    skips_unreachable: bool = True
 
     def __init__(self, model: Arrays, options: Any, stage1: "Stage1") -> None:
         self.model = model
@@ -85,9 +78,7 @@ class Method(ABC):
     @property
     def must_wait_for_all(self) -> bool:
         """Whether a late update could go round the strategy's noise or its filter."""
-        stage1 = self.stage1
-        allowed = stage1.acts_as_mean if self.shows_strategy_all else stage1.takes_any_update
-        return stage1.is_private or not allowed
+        return self.stage1.is_private or not self.stage1.takes_any_update
 
     def publish(self, model: Arrays) -> None:
         """Replace the global model. Never alter its arrays: tasks in flight refer to them."""
@@ -98,21 +89,9 @@ class Method(ABC):
         """Choose the clients that the round waits for."""
         return Split(fastest_first(completion_times(forecasts)), [])
 
-    def pace(self, forecasts: Mapping[str, Forecast]) -> bool:
-        """Before `split`: set the lengths of the next tasks. True asks for new forecasts."""
-        return False
-
-    def passes(self, client: str) -> float:
-        """The length of a client's next or present task, as a multiple of a whole one."""
-        return 1.0
-
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
         """The clients of whose next updates `receive` needs no more than the weighted sum."""
         return ()
-
-    def weight(self, update: Update) -> float:
-        """An update's weight in that sum."""
-        return update.examples
 
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         """Choose the idle clients that start a task now.
@@ -135,17 +114,6 @@ class Method(ABC):
 
     def merge(self) -> None:  # noqa: B027
         """End the round: `publish` what its updates make of the model."""
-
-    def undo(self) -> bool:
-        """Before `merge`: go back to an earlier model if the last step went wrong, and say so.
-
-        The exchange's updates are then dropped, and it trains again.
-        """
-        return False
-
-    def another_exchange(self) -> bool:
-        """After `merge`: whether the round goes on with new tasks."""
-        return False
 
     def result(self) -> Arrays:
         """The model that is evaluated and delivered."""

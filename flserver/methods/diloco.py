@@ -8,7 +8,6 @@ from pydantic import Field
 from flserver.aggregation.aggregators import Nesterov
 from flserver.methods.base import Assignments, Round
 from flserver.methods.composed import Composed
-from flserver.planning.short_tasks import ShortTasks
 from hybridflow_utils.settings import Settings
 
 
@@ -28,7 +27,6 @@ class DiLoCo(Composed):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.aggregator = Nesterov(self.stage1, self.options.rate, self.options.momentum)
-        self.short_tasks = ShortTasks(self.options.exchanges)
 
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         """DiLoCo's workers keep their optimiser's state, however long their tasks are."""

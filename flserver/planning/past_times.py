@@ -1,6 +1,6 @@
 """Each client's smoothed past times."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +9,7 @@ from flserver.update import Forecast
 
 #: The weight of the newest measurement.
 SMOOTHING = 0.5
-_PHASES = ("s2c", "compute", "c2s", "overhead")
+_PHASES = ("s2c", "compute", "c2s")
 
 
 class PastTimes:
@@ -19,30 +19,25 @@ class PastTimes:
         self._phases: dict[str, dict[str, float]] = {phase: {} for phase in _PHASES}
         self._measured_once: set[str] = set()
 
-    def learn(self, task: TaskRow, took_s: float, passes: float) -> None:
-        """Take the times of a task that trained for `passes` of a whole one."""
+    def learn(self, task: TaskRow) -> None:
         client = task.client
         # A first task also loads the app and its data, so the second replaces its times.
         if client not in self._phases["compute"]:
             self._measured_once.add(client)
         elif client in self._measured_once:
             self._measured_once.remove(client)
-            del self._phases["compute"][client], self._phases["overhead"][client]
-        phases_s = (task.s2c_s or 0) + (task.compute_s or 0) + (task.c2s_s or 0)
+            del self._phases["compute"][client]
         for phase, seconds, units in (
             ("s2c", task.s2c_s, task.s2c_bytes),
-            ("compute", task.compute_s, passes),
+            ("compute", task.compute_s, 1),
             ("c2s", task.c2s_s, task.c2s_bytes),
-            ("overhead", max(0.0, took_s - phases_s), 1),
         ):
             if seconds is not None and units:
                 known, sample = self._phases[phase], seconds / units
                 past = known.get(client, sample)
                 known[client] = SMOOTHING * sample + (1 - SMOOTHING) * past
 
-    def forecasts(
-        self, downloads: dict[str, int], upload_bytes: int, passes: Callable[[str], float]
-    ) -> dict[str, Forecast]:
+    def forecasts(self, downloads: dict[str, int], upload_bytes: int) -> dict[str, Forecast]:
         """A client with no past of its own is taken to be like the others."""
         means = {phase: fmean(known.values()) for phase, known in self._phases.items() if known}
 
@@ -52,9 +47,8 @@ class PastTimes:
         return {
             client: Forecast(
                 expect("s2c", client, size),
-                expect("compute", client, passes(client)),
+                expect("compute", client, 1),
                 expect("c2s", client, upload_bytes),
-                overhead_s=expect("overhead", client, 1) or 0.0,
             )
             for client, size in downloads.items()
         }

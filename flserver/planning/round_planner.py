@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 class Plan:
     forecasts: dict[str, Forecast]
     sync: frozenset[str]
-    #: The clients that the method chose not to wait for, and not those that it could not.
-    left_behind: frozenset[str]
     #: Seconds after the round's start before each client may be given its task.
     delays_s: dict[str, float]
     reply: EstimateReply | None
@@ -59,8 +57,6 @@ class RoundPlanner:
         dispatcher: Dispatcher,
     ) -> None:
         self.past_times, self.relaying = PastTimes(), Relaying()
-        #: The server's own time between the last two rounds.
-        self.server_s = 0.0
         self._method, self._controller, self._codec = method, controller, codec
         self._channel, self._dispatcher = channel, dispatcher
         self._left_behind: set[str] = set()
@@ -77,11 +73,10 @@ class RoundPlanner:
         self._codec.apply(*bounds)
         if changed:
             forecasts, reply, _ = self._forecast(sites, now_s)
-        if self._method.pace(forecasts):
-            forecasts, reply, _ = self._forecast(sites, now_s)
 
         excused = {client: "its last task is overdue" for client in overdue if client in sites}
-        if reply and reply.estimates.keys() - excused and not round_.is_closing:
+        may_skip = self._method.skips_unreachable and not round_.is_closing
+        if may_skip and reply and reply.estimates.keys() - excused:
             excused |= dict.fromkeys(reply.unreachable, "the controller has no path to it")
         candidates = {c: forecast for c, forecast in forecasts.items() if c not in excused}
         if self._method.stage1.is_private:  # Its round is worth nothing with a client missing.
@@ -96,8 +91,7 @@ class RoundPlanner:
         relayed = self.relaying.use(
             trees, self._method.summable(forecasts), self._channel.summand_bytes
         )
-        left_behind = frozenset(candidates) - sync
-        return Plan(forecasts, sync, left_behind, self._delays_s(reply), reply, relayed)
+        return Plan(forecasts, sync, self._delays_s(reply), reply, relayed)
 
     def learn(self, plan: Plan) -> None:
         self.relaying.learn(plan.relayed, self._dispatcher.on_wire(self._channel.upload_bytes()))
@@ -121,7 +115,7 @@ class RoundPlanner:
         idle = sites.keys() - busy or sites
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
-        forecasts = self.past_times.forecasts(downloads, upload_bytes, method.passes)
+        forecasts = self.past_times.forecasts(downloads, upload_bytes)
 
         routed = {c: site.address for c, site in sites.items() if _is_ipv4(site.address)}
         together = {c: downloads[c] for c in routed if c not in busy and c not in self._left_behind}
@@ -147,15 +141,11 @@ class RoundPlanner:
                 s2c_s *= downloads[client] / usual_bytes
                 forecast = replace(forecast, s2c_s=s2c_s, c2s_s=c2s_s)
             left_s = _left_s(busy[client], forecast, now_s) if client in busy else 0.0
-            forecast = forecasts[client] = replace(
-                forecast,
-                wait_s=left_s + delays_s.get(client, 0.0),
-                overhead_s=forecast.overhead_s + self.server_s,
-            )
+            forecasts[client] = replace(forecast, wait_s=left_s + delays_s.get(client, 0.0))
             if forecast.c2s_s is not None:
                 down_s = (forecast.s2c_s or 0) / max(1, downloads[client])
                 byte_s = (down_s + forecast.c2s_s / upload_bytes) * self._dispatcher.wire_scale
-                costs[client] = (forecast.compute_s or 0) + forecast.overhead_s, byte_s
+                costs[client] = forecast.compute_s or 0, byte_s
         # The codec goes by the direct times, or the speed of sums would turn it off, and them too.
         for client, (s2c_s, c2s_s) in (
             reply.relay.estimates.items() if reply and reply.relay else ()

@@ -3,8 +3,6 @@
 import itertools
 import json
 import warnings
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -42,12 +40,12 @@ def summary(out):
     return json.loads((out / "summary.json").read_text())
 
 
-# The split
+# Slow sites
 
 
 @each_way
-@pytest.mark.parametrize(("slow_examples", "is_left_behind"), [(10, True), (200, False)])
-def test_each_site_weighs_its_share_of_the_data(way, slow_examples, is_left_behind):
+@pytest.mark.parametrize("slow_examples", [10, 200])
+def test_each_site_weighs_its_share_of_the_data(way, slow_examples):
     examples = np.array([30, 20, 20, slow_examples])
 
     def fit(site, model, _):
@@ -56,7 +54,6 @@ def test_each_site_weighs_its_share_of_the_data(way, slow_examples, is_left_behi
     grid = grid_of(fit, [1, 1, 1, 7])
     votes = trained(way, grid, {"votes": np.zeros(4)}, 30)["votes"]
     assert votes == pytest.approx(30 * examples / examples.sum())
-    assert (grid.now() < 0.5 * 30 * 7) == is_left_behind
 
 
 @each_way
@@ -92,34 +89,6 @@ def test_the_classes_of_a_slow_site_are_learnt(way, more_data):
     assert recall(way) >= recall("stock") - 0.02 > 0.3
 
 
-def test_no_split_for_a_gap_that_is_small_beside_the_whole_round(tmp_path):
-    class Polled(FixedGrid):
-        """As under a SuperLink, most of a task's time is in none of its three phases."""
-
-        def timing(self, message_id):
-            timing = super().timing(message_id)
-            return replace(timing, compute_s=timing.compute_s - 7)
-
-    fit = toward([normal(8, 8)] * 4)
-    grid = Polled([FixedSite(site_app(n, fit), s) for n, s in enumerate([7.1, 7.1, 7.1, 8.6])])
-    start("own", grid, {"w": np.zeros((8, 8))}, 12, out=tmp_path)
-    assert ",async," not in (tmp_path / "tasks.csv").read_text()
-
-
-@each_way
-@pytest.mark.parametrize("number", [5, 6, 7, 8])
-def test_a_slow_site_takes_part_in_what_an_app_does_in_one_round_only(way, number):
-    goals = [normal(10, 10, seed=site) for site in range(5)]
-
-    def fit(site, model, config):
-        kept = np.tri(10) if config["server-round"] == number else model["w"] != 0
-        return {"w": toward(goals, 0.1)(site, model, config)[0]["w"] * kept}, {}
-
-    grid = grid_of(fit, [1, 1, 1, 1, 3.5])
-    assert np.array_equal(trained(way, grid, {"w": normal(10, 10)}, 20)["w"] != 0, np.tri(10))
-    assert grid.now() < 0.7 * 20 * 3.5
-
-
 def test_no_reply_with_further_arrays_is_shown_to_a_strategy_twice():
     class Summing(FedAvg):
         def aggregate_train(self, server_round, replies):
@@ -140,53 +109,6 @@ def test_no_reply_with_further_arrays_is_shown_to_a_strategy_twice():
     )
     start("own", grid, {"w": np.zeros((4, 4))}, 12, Summing, evaluate_every=0)
     assert sorted(seen) == list(range(48))
-
-
-# The long step
-
-
-@pytest.mark.parametrize("columns", [30, 5000])
-def test_the_long_step_is_quicker_where_steps_are_short(columns):
-    goals = [normal(30, columns) + normal(30, columns, seed=site + 1) for site in range(8)]
-
-    def error(way):
-        model = trained(way, grid_of(toward(goals, 0.02), [1] * 8), {"w": 0 * goals[0]}, 40)
-        return np.linalg.norm(model["w"] - np.mean(goals, axis=0))
-
-    assert error("none") < error("stock") / 3
-
-
-@pytest.mark.parametrize("sites", [1, 2, 10])
-@pytest.mark.parametrize("rate", [0.1, 0.3, 0.5, 1.0, 1.7])
-@pytest.mark.parametrize("rounds", [3, 8, 20])
-def test_the_long_step_is_no_slower_with_few_sites_and_high_rates(sites, rate, rounds):
-    goals = [normal(30, 30) + 3 * normal(30, 30, seed=site + 1) for site in range(sites)]
-
-    def error(way):
-        grid, alone = grid_of(toward(goals, rate), [1] * sites), partial(FedAvg, 1, 0, 1, 1, 1)
-        model = trained(way, grid, {"w": 0 * goals[0]}, rounds, alone)
-        return np.linalg.norm(model["w"] - np.mean(goals, axis=0))
-
-    assert error("none") <= 1.05 * error("stock") + 1e-3
-
-
-@pytest.mark.parametrize("trouble", [None, "NaN", "raises", "leaps", "loss"])
-def test_a_step_that_the_sites_cannot_train_from_is_undone(trouble, tmp_path):
-    """The first plain mean is 0.3 of the way to the goal, and the first step goes past it."""
-    goals = [normal(30, 30) + normal(30, 30, seed=site + 1) for site in range(5)]
-    best = np.mean(goals, axis=0)
-
-    def fit(site, model, config):
-        is_past = np.vdot(model["w"], best) > 0.31 * np.vdot(best, best)
-        now = trouble if is_past and config["server-round"] == 2 else None
-        if now == "raises":
-            raise FloatingPointError
-        w = toward(goals)(site, model, config)[0]["w"] * {"NaN": np.nan, "leaps": -3}.get(now, 1)
-        return {"w": w}, {"loss": 1e3 if now == "loss" else 1.0}
-
-    model = trained("none", grid_of(fit, [1] * 5), {"w": 0 * best}, 2, out=tmp_path)
-    assert summary(tmp_path)["steps_undone"] == bool(trouble)
-    assert np.allclose(model["w"], (1 - 0.7**2) * best, atol=1e-5) == bool(trouble)
 
 
 @pytest.mark.parametrize("shown_by", ["loss", "weights"])
@@ -210,21 +132,6 @@ def test_divergence_goes_by_the_main_loss_from_the_initial_model_on():
     run({"loss": 2, "kl_loss": 0}, {"loss": 1, "kl_loss": 500})
     with pytest.raises(RunError, match="diverged: server/mse went from 2 "):
         run({"mse": 2}, {"mse": 1e9})
-
-
-# The codec
-
-
-@pytest.mark.parametrize(("bytes_per_s", "codec"), [(1e9, "none"), (1e6, "int8"), (1e4, "int4")])
-def test_the_codec_is_as_hard_as_the_links_call_for(bytes_per_s, codec, tmp_path):
-    first, goals = normal(300, 300), [normal(300, 300, seed=site) for site in (1, 2)]
-    grids = [grid_of(toward(goals, 0.1), [5, 5], bytes_per_s) for _ in range(2)]
-    stock = trained("stock", grids[0], {"w": first}, 15, lambda: FedAvg(fraction_evaluate=0))
-    ours = trained("own", grids[1], {"w": first}, 15, evaluate_every=0, out=tmp_path)
-    assert summary(tmp_path)["codec"] == codec
-    share = {"none": 1, "int8": 0.31, "int4": 0.2}[codec]
-    assert grids[1].bytes_sent / grids[0].bytes_sent == pytest.approx(share, abs=0.02)
-    np.testing.assert_allclose(ours["w"], stock["w"], atol=1e-5 if codec == "none" else 0.02)
 
 
 @each_way

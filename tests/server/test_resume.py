@@ -188,6 +188,22 @@ def test_names_stay_text_in_csv(tmp_path):
         assert [row["client"] for row in csv.DictReader(file)] == ['\'=1+1,"é"']
 
 
+@pytest.mark.parametrize("method", ["tuned", "diloco", "hybridflow"])
+def test_a_format_2_folder_resumes(tmp_path, method):
+    """Each stored folder is three rounds of `grid()`. Never write them again."""
+    folder = shutil.copytree(Path(__file__).with_name("format-2") / method, tmp_path / "run")
+    stored = (folder / "rounds.csv").read_bytes()
+    clients, saved = grid(), checkpoint.load(folder)
+    resumed = run(clients, method, rounds=6, out=folder, resume=True)
+    assert (folder / "rounds.csv").read_bytes().startswith(stored)
+    assert np.array_equal(clients.clients[2][1].seen[0]["w"], saved["model"]["w"])
+    if method == "tuned":  # Each plain step halves the distance to the goal.
+        start = abs(1 - saved["model"]["w"].mean())
+        assert resumed.rounds[-1].loss == pytest.approx(start / 8, abs=1e-4)
+    else:  # with its momentum
+        assert resumed.rounds == run(grid(), method, rounds=6).rounds
+
+
 @pytest.mark.parametrize("method", ["tuned", "hybridflow"])
 def test_a_format_1_folder_resumes(tmp_path, method):
     """Each stored folder is three rounds of `grid()`. Never write them again."""

@@ -178,8 +178,8 @@ def test_fedcompass_makes_unequal_clients_arrive_together(tmp_path):
 @pytest.mark.parametrize(
     ("name", "splits"),
     [
-        ("FedAvg", ["hybridflow", "tuned"]),
-        ("FedProx", ["hybridflow", "tuned"]),
+        ("FedAvg", ["hybridflow"]),
+        ("FedProx", ["hybridflow"]),
         ("FedAdam", ["hybridflow"]),
         ("FedYogi", ["hybridflow"]),
         ("FedMedian", []),
@@ -204,9 +204,11 @@ def test_a_strategy_samples_the_clients():
     assert [row.n_sync for row in outcome.rounds] == [2, 2, 2]
 
 
-def test_an_unreachable_client_is_not_waited_for_and_not_lost():
-    outcome = run(with_tail(), "tuned", rounds=3, **advised(Oracle(a=10, b=10, c=10)))
-    assert [(row.n_async, row.n_merged_late) for row in outcome.rounds] == [(1, 0), (1, 0), (0, 1)]
+@pytest.mark.parametrize(("method", "first_round_s"), [("tuned", 25), ("hybridflow", 10)])
+def test_only_a_method_that_splits_goes_on_without_an_unreachable_client(method, first_round_s):
+    grid = ScriptedGrid(a=Client(10), b=Client(10), c=Client(10), slow=Client(25))
+    outcome = run(grid, method, rounds=3, **advised(Oracle(a=10, b=10, c=10)))
+    assert outcome.rounds[0].duration_s == first_round_s
 
 
 def test_the_server_leaves_a_dead_controller_and_returns(tmp_path):

@@ -11,7 +11,6 @@ from flcommon.codecs import Compression, outline, sums
 from flcommon.codecs.blocks import INT4
 from flcommon.codecs.header import SUM
 from flcommon.codecs.outline import EXACT, Part, Scales
-from flserver.aggregation.late_updates import ReuseLatest
 from flserver.dispatch.summing import Masks, Summation, of_like_scale
 from flserver.grids.base import Route, Sum
 from flserver.update import Update
@@ -136,16 +135,3 @@ def test_a_site_that_withholds_its_part_of_a_sum_is_given_up_long_before_the_dea
     summation.fetch({"a": task}, Route([], 5), deadline_s=3600)
     assert (summation.added, summation.silent) == ([], ["a"])
     assert grid.now() == pytest.approx(60 + 4 * 5, abs=0.01)
-
-
-def test_a_summed_update_may_follow_a_late_one_and_pruning_after_it_is_seen():
-    change, policy, taken = np.full(1000, 0.1, np.float32), ReuseLatest(), []
-    base, aggregator = {"w": np.ones_like(change)}, SimpleNamespace(add=taken.append)
-    for client in ("a", "slow"):
-        policy.receive(Update(client, base, {"w": change}, 1, staleness=1), aggregator)
-    summed = held_update("a", change)
-    assert not policy.is_surprise(summed)
-    assert policy.receive(summed, aggregator) and taken == [summed]
-    assert policy.is_surprise(
-        Update("a", base, {"w": np.where(np.arange(1000) < 50, -1, change)}, 1)
-    )

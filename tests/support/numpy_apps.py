@@ -4,6 +4,7 @@ from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
+from flclient.mod import hybridflow_mod
 from flcommon.records import from_record, to_record
 from flserver import deploy
 from netsim.fixed_grid import FixedGrid, FixedSite
@@ -13,7 +14,7 @@ WAYS = ("own", "none")
 
 def site_app(site, fit, evaluate=None, action="default"):
     """`fit(site, model, config)` gives a model and metrics, and `evaluate` metrics alone."""
-    app = ClientApp()
+    app = ClientApp(mods=[hybridflow_mod])
 
     def arguments(message):
         model = {name: array.numpy() for name, array in message.content["arrays"].items()}
