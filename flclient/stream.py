@@ -5,12 +5,11 @@ The app runs in the caller's thread. Another thread keeps the connection, whatev
 
 import logging
 import random
-import signal
 import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -29,6 +28,7 @@ from flcommon.relay import SUM_TASK, has_order
 from flcommon.resumable import ResumableStream
 from flcommon.wire import Arrival, Step
 from hybridflow_utils.errors import InputError
+from hybridflow_utils.signals import on_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -61,27 +61,13 @@ def serve(
     flower_internals.claim_identity()
     context = Context(0, 0, node_config, RecordDict(), run_config or {})
     with (
-        _exit_on_sigterm(),
+        on_sigterm(lambda number, _: sys.exit(128 + number)),  # So the server gets a goodbye.
         closing(Relay(server, name, identity, relay)) as site,
         closing(_Dialer(server, name, identity, site.headers)) as dialer,
     ):
         while task := dialer.next_task():
             _run(*task, app, context, site, dialer.is_current)
             del task  # Or its arrays would stay during the next download.
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """Exit by an exception, so that the server gets a goodbye. A caller's own handler stays."""
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import click
 
 from flserver.errors import RunError
 from hybridflow_utils.errors import InputError
+from hybridflow_utils.signals import on_sigterm
 from testbed.commands import compare, controller, gateway, run, site
 
 COMMANDS = [
@@ -46,11 +47,9 @@ def main() -> None:
     """Run the command line, and turn each foreseen failure into a message and an exit status."""
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if hasattr(os, "register_at_fork"):  # Windows has no fork.
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
-        cli(prog_name="hybridflow")
+        with on_sigterm(signal.default_int_handler):
+            cli(prog_name="hybridflow")
     except InputError as error:
         _fail(error, 2)
     except (RunError, OSError) as error:
