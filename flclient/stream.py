@@ -95,7 +95,7 @@ def _run(
 ) -> None:
     """Run a task, with the notices by which the server times it."""
     assert session.welcome
-    task_id, task, wire_scale = arrival.task_id, arrival.message, session.welcome.wire_scale
+    task_id, task = arrival.task_id, arrival.message
     reply, relayed = None, has_order(task)
     try:
         site.complete(task, lambda: is_current(session), session.welcome.stall_s)
@@ -109,10 +109,10 @@ def _run(
     context.run_id, context.node_id = task.metadata.run_id, task.metadata.dst_node_id
     try:
         reply = reply or site.keep_summand(task_id, answer(app, task, context))
-        upload = wire.encode(task_id, reply, wire_scale)
+        upload = wire.encode(task_id, reply)
     except (ValueError, TypeError, KeyError) as error:
         failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
-        upload = wire.encode(task_id, failure, wire_scale)
+        upload = wire.encode(task_id, failure)
     session.stream.send([*wire.notice(Step.COMPUTED, task_id), *upload])
 
 
@@ -231,7 +231,7 @@ class _Connection:
         self._outgoing.put(self._session.stream.connect(welcome.received, heartbeat_s))
 
     def receive(self) -> bytes:
-        timeout_s = (self._session.welcome or Welcome(1, frames.SILENCE_S, 0)).stall_s
+        timeout_s = (self._session.welcome or Welcome(frames.SILENCE_S, 0)).stall_s
         try:
             item = self._inbox.get(timeout=timeout_s)
         except Empty:

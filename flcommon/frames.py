@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from flcommon.flower_internals import MAX_REASON, WireError
 
-SERVICE = "hybridflow.v3.Stream"
+SERVICE = "hybridflow.v4.Stream"
 METHOD = "Join"
 #: The caller's name; a random id of its session; and, once it has been welcomed to that session,
 #: how many bytes of it have reached the caller.
@@ -27,7 +27,7 @@ HEARTBEATS = 12
 MISSED_HEARTBEATS = 4
 
 POSITION = struct.Struct("!Q")
-_WELCOME = struct.Struct("!ddQ")
+_WELCOME = struct.Struct("!dQ")
 
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", 1 + POSITION.size + CHUNK_BYTES),
@@ -66,7 +66,6 @@ def text(body: bytes | memoryview) -> str:
 class Welcome:
     """The server's first frame: the settings that both ends share, and where to resume."""
 
-    wire_scale: float
     silence_s: float
     received: int
 
@@ -84,6 +83,6 @@ class Welcome:
         if kind is not Kind.WELCOME or len(body) != _WELCOME.size:
             raise WireError("the first frame is not a welcome")
         welcome = cls(*_WELCOME.unpack(body))
-        if not (0 < welcome.wire_scale <= 2**31 and 0 < welcome.silence_s <= 86_400):
+        if not 0 < welcome.silence_s <= 86_400:
             raise WireError("the welcome holds impossible settings")
         return welcome

@@ -14,6 +14,7 @@ import numpy as np
 
 from flcommon import frames
 from flcommon.flower_internals import WireError
+from flcommon.padding import padded
 from flcommon.relay import Order
 from flcommon.resumable import take
 from hybridflow_utils.errors import InputError
@@ -60,9 +61,8 @@ class Transfer:
                     if self.closed or not wanted():
                         return
                     self._changed[tree].wait(_CHECK_S)
-            parts = self._parts(piece)
-            padding = round(sum(map(len, parts)) * (self.order.wire_scale - 1))
-            yield b"".join([*parts, bytes(padding)])
+            data = b"".join(self._parts(piece))
+            yield data.ljust(padded(len(data)), b"\0")
 
     def _parts(self, piece: int) -> list[memoryview]:
         raise NotImplementedError

@@ -50,7 +50,6 @@ class Order(BaseModel, frozen=True):
     transfer: str
     size_bytes: NonNegativeInt
     piece_bytes: PositiveInt
-    wire_scale: float = 1.0
     expected_s: float = 0.0
     #: With none, a summand goes to the server as the task's reply.
     branches: list[Branch] = []

@@ -15,6 +15,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from flcommon import flower_internals, frames, memory
 from flcommon.flower_internals import WireError
+from flcommon.padding import padded
 from flcommon.resumable import Part, Zeros
 
 #: The limit of Protocol Buffers. Arrays are no part of the head, and have none.
@@ -60,7 +61,7 @@ def notice(step: Step, task_id: str) -> list[Part]:
     return [memoryview(_NOTICE.pack(step, task_id.encode()))]
 
 
-def encode(task_id: str, message: Message, wire_scale: float) -> list[Part]:
+def encode(task_id: str, message: Message) -> list[Part]:
     """A task or its reply, as the message is now. Raises `WireError` if its head is too large."""
     payloads: list[bytes] = []
     if message.has_content():
@@ -72,7 +73,7 @@ def encode(task_id: str, message: Message, wire_scale: float) -> list[Part]:
     head = flower_internals.to_bytes(message)
     _check_head(len(head))
     array_bytes = sum(map(len, payloads))
-    padding = max(0, round(array_bytes * (wire_scale - 1)))
+    padding = padded(array_bytes) - array_bytes
     sizes = _SIZES.pack(len(head), array_bytes, padding)
     parts = [memoryview(part) for part in (sizes, head, *payloads)]
     return [*notice(Step.MESSAGE, task_id), *parts, Zeros(padding)]

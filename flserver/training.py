@@ -93,7 +93,7 @@ class Training:
             bool(app.strategy or config.strategy),
             app.train_config,
         )
-        channel = Channel(grid.charge_codec, self._bfloat16)
+        channel = Channel(grid.charge_codec, self._bfloat16, grid.wire_bytes)
         upload = stage1.codec(config.upload_codec or config.codec, kind.codec)
         download = config.download_codec or stage1.codec(config.codec, kind.codec)
         self._codec = CodecChoice(channel, download, upload)

@@ -75,7 +75,6 @@ class VirtualGrid(TimedGrid):
         outages: Sequence[ClientChange] = (),
     ) -> None:
         flower_internals.claim_identity()
-        self.wire_scale = workload.wire_scale
         self._network, network.spend = network, self._spend
         self._workload = workload
         self._clients = {}
@@ -186,11 +185,14 @@ class VirtualGrid(TimedGrid):
             pass
         self._news = False
 
+    def wire_bytes(self, size_bytes: int) -> int:
+        return round(size_bytes * self._workload.wire_scale)
+
     def charge_codec(self, model_bytes: int) -> None:
         self._spend(self._codec_s(model_bytes))
 
     def charge_merge(self, model_bytes: int) -> None:
-        self._spend(model_bytes * self.wire_scale / (self._workload.config.merge_mb_per_s * 1e6))
+        self._spend(self.wire_bytes(model_bytes) / (self._workload.config.merge_mb_per_s * 1e6))
 
     def _spend(self, seconds: float) -> None:
         """Let the network and the clients go on while the server works."""
@@ -312,10 +314,10 @@ class VirtualGrid(TimedGrid):
             self._download(task.client.queue[0])
 
     def _on_wire(self, size_bytes: int) -> int:
-        return max(1, round(size_bytes * self.wire_scale))
+        return max(1, self.wire_bytes(size_bytes))
 
     def _codec_s(self, model_bytes: int) -> float:
-        return model_bytes * self.wire_scale / (self._workload.config.codec_mb_per_s * 1e6)
+        return self.wire_bytes(model_bytes) / (self._workload.config.codec_mb_per_s * 1e6)
 
 
 def _array_bytes(message: Message) -> int:

@@ -23,7 +23,14 @@ class Channel:
     that it missed, as long as those are smaller than the model.
     """
 
-    def __init__(self, charge: Callable[[int], None], bfloat16: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        charge: Callable[[int], None],
+        bfloat16: Sequence[str] = (),
+        wire_bytes: Callable[[int], int] = int,
+    ) -> None:
+        #: The grid's. `upload_bytes` and `download_bytes` apply it.
+        self.wire_bytes = wire_bytes
         self.model: Arrays = {}
         self.download = self.upload = Compression()
         self._charge, self._bfloat16 = charge, list(bfloat16)
@@ -66,7 +73,7 @@ class Channel:
 
     def upload_bytes(self, upload: Compression | None = None) -> int:
         """What an update should take, with this compression or the present one."""
-        return self._size("up", upload or self.upload)
+        return self.wire_bytes(self._size("up", upload or self.upload))
 
     def summand_bytes(self, sites: int) -> int:
         """What a summand should take; 0 if the present codec has none."""
@@ -77,9 +84,9 @@ class Channel:
         """Of the client's next task, which follows the one that it may be working on."""
         missed = self._missed(self._offered.get(client, self._holds.get(client)))
         if missed is None or not self._coded:
-            return arrays.size_bytes(self.model)
+            return self.wire_bytes(arrays.size_bytes(self.model))
         coming = 0 if self._is_current else self._size("down", self.download)
-        return coming + sum(step.nbytes for step in missed)
+        return self.wire_bytes(coming + sum(step.nbytes for step in missed))
 
     def _missed(self, held: int | None) -> list[np.ndarray] | None:
         """The steps that the version `held` lacks; None if it takes the whole model."""

@@ -62,11 +62,7 @@ class Dispatcher:
         self, grid: TimedGrid, channel: Channel, stage1: Stage1, now: Callable[[], float]
     ) -> None:
         self.tasks: dict[str, Task] = {}
-        self.wire_scale = grid.wire_scale
         self._grid, self._channel, self._stage1, self._now = grid, channel, stage1, now
-
-    def on_wire(self, size_bytes: int) -> int:
-        return round(size_bytes * self.wire_scale)
 
     def send(self, tasks: Sequence[Task], route: Route | None = None) -> None:
         """Send each client the model `task.base`. With a route, what most get alike is relayed."""
@@ -103,7 +99,7 @@ class Dispatcher:
         task.partial, self.tasks[update.client] = update, task
 
     def _payload(self, content: RecordDict) -> int:
-        return self.on_wire(array_bytes(*content.array_records.values()))
+        return self._grid.wire_bytes(array_bytes(*content.array_records.values()))
 
     def collect(self, number: int, model: Arrays, version: int) -> Iterator[EndedTask]:
         """The tasks that have ended since the last call, decoded one at a time.

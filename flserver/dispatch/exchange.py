@@ -221,7 +221,7 @@ class Exchange:
             row = task.row
             if update.client in summation.added:
                 relayed.note_upload(row, spent_s)
-                size = row.c2s_bytes + self._dispatcher.on_wire(summation.summand_bytes)
+                size = row.c2s_bytes + self._grid.wire_bytes(summation.summand_bytes)
                 row = replace(row, c2s_s=(row.c2s_s or 0) + spent_s, c2s_bytes=size)
                 took_s = update.took_s + self._now() - began_s
                 self._receive(row, replace(update, took_s=took_s, total=total))

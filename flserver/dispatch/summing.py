@@ -82,7 +82,7 @@ class Summation:
 
     def fetch(self, tasks: Mapping[str, Task], route: Route, deadline_s: float) -> None:
         """Ask for the summands, and unmask their sum. Raises ValueError if it is wrong."""
-        coding_s = arrays.size_bytes(self._base) * self._grid.wire_scale / CODING_BYTES_PER_S
+        coding_s = self._grid.wire_bytes(arrays.size_bytes(self._base)) / CODING_BYTES_PER_S
         direct_s = SLOWDOWN * len(self._updates) * route.expected_s
         timeout_s = min(deadline_s, LEAST_WAIT_S + coding_s + direct_s)
         grid, until_s = self._grid, self._grid.now() + timeout_s

@@ -60,8 +60,6 @@ class TimedGrid(Grid):
     site name, and may have a new node id.
     """
 
-    #: Bytes on the wire for each byte of arrays, where a small model stands for a large one.
-    wire_scale: float = 1.0
     #: Whether the clock stands still while the server works.
     virtual: bool = False
     #: Replies turned away for coming twice or for answering another client's task.
@@ -110,6 +108,10 @@ class TimedGrid(Grid):
         been given no task since. Only a grid on which some site `relays` can do this.
         """
         raise NotImplementedError
+
+    def wire_bytes(self, size_bytes: int) -> int:
+        """What travels for this many bytes of arrays. Only in an experiment do they differ."""
+        return size_bytes
 
     def charge_codec(self, model_bytes: int) -> None:
         """Account for one encoding or decoding of a model. Only a virtual clock needs to."""

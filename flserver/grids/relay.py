@@ -68,7 +68,7 @@ class Root:
     ) -> dict[str | None, Order]:
         now_s = self._grid.now()
         relays = {name: m.peer for name, m in members.items() if m.peer and m.relays(now_s)}
-        return trees.orders(route, members, relays, size_bytes, self._grid.wire_scale)
+        return trees.orders(route, members, relays, size_bytes)
 
     def _suspend(self, members: Iterable[Member], expected_s: float, reason: str) -> None:
         now_s = self._grid.now()

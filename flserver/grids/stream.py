@@ -19,6 +19,7 @@ from flcommon import connections, flower_internals, frames, wire
 from flcommon.credentials import read_identity, read_revoked
 from flcommon.flower_internals import WireError
 from flcommon.frames import Kind
+from flcommon.padding import padded
 from flcommon.pieces import PieceService
 from flcommon.relay import SUM_TASK, Peer
 from flcommon.resumable import Part, ResumableStream
@@ -69,10 +70,9 @@ class StreamGrid(MailboxGrid):
     """Serves sites that run `flclient.stream.serve`, from now until `close`.
 
     `listen` is HOST:PORT, where port 0 takes a free one; `address` gives the result. Beyond
-    loopback it takes `keys`, the server's folder from `hybridflow keys`, or `insecure`. A
-    `wire_scale` over 1 pads the arrays both ways. A site that loses its connection keeps its node
-    id and its tasks for `silence_s`, or longer in a long task. Leaving a `with` block by an
-    exception says no goodbye, so the sites wait for a resumed run.
+    loopback it takes `keys`, the server's folder from `hybridflow keys`, or `insecure`. A site that
+    loses its connection keeps its node id and its tasks for `silence_s`, or longer in a long task.
+    Leaving a `with` block by an exception says no goodbye, so the sites wait for a resumed run.
     """
 
     def __init__(
@@ -80,13 +80,11 @@ class StreamGrid(MailboxGrid):
         listen: str = "127.0.0.1:9092",
         keys: Path | None = None,
         insecure: bool = False,
-        wire_scale: float = 1.0,
         silence_s: float = frames.SILENCE_S,
     ) -> None:
         super().__init__()
         self._identity = read_identity(listen, keys, insecure)
         flower_internals.claim_identity()
-        self.wire_scale = max(wire_scale, 1.0)
         self._silence_s, self._heartbeat_s = silence_s, silence_s / frames.HEARTBEATS
         self._keys, self._revoked_fault = keys, ""
         self._revoked = read_revoked(keys) if keys else frozenset()
@@ -136,6 +134,9 @@ class StreamGrid(MailboxGrid):
                 if not (task := session.tracker.task) or task.metadata.message_id in self._awaited
             }
 
+    def wire_bytes(self, size_bytes: int) -> int:
+        return padded(size_bytes)
+
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         return [self._push(message) for message in messages]
 
@@ -163,7 +164,7 @@ class StreamGrid(MailboxGrid):
     def _push(self, message: Message) -> str:
         task_id = flower_internals.stamp(message)
         try:
-            download = wire.encode(task_id, message, self.wire_scale)
+            download = wire.encode(task_id, message)
         except WireError as error:
             raise InputError(f"the task cannot be sent: {error}") from error
         task = flower_internals.with_content(message, RecordDict())
@@ -217,7 +218,7 @@ class StreamGrid(MailboxGrid):
                 session.call.cancel()
             session.call, session.site, session.heard_s = call, site, self.now()
             session.peer = peer
-            welcome = frames.Welcome(self.wire_scale, self._silence_s, session.stream.received)
+            welcome = frames.Welcome(self._silence_s, session.stream.received)
         reader = threading.Thread(target=self._read, args=(session, call, incoming), daemon=True)
         reader.start()
         yield welcome.frame()

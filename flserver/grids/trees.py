@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from flcommon.padding import padded
 from flcommon.relay import Branch, Order, Peer
 from flserver.grids.base import Route
 from sdn_protocol import pieces
@@ -26,15 +27,13 @@ def prune(
 
 
 def orders(
-    route: Route,
-    members: Collection[str],
-    relays: Mapping[str, Peer],
-    size_bytes: int,
-    wire_scale: float,
+    route: Route, members: Collection[str], relays: Mapping[str, Peer], size_bytes: int
 ) -> dict[str | None, Order]:
     """Each member's order, and under None the server's. Empty if no site would have a child."""
-    on_wire = pieces.piece_bytes(size_bytes * wire_scale)
-    piece_bytes = int(on_wire / wire_scale) // _WORD_BYTES * _WORD_BYTES
+    sent_bytes = max(1, padded(size_bytes))
+    piece_bytes = (
+        int(pieces.piece_bytes(sent_bytes) * size_bytes / sent_bytes) // _WORD_BYTES * _WORD_BYTES
+    )
     if not (piece_bytes and route.trees):
         return {}
     shares = list(itertools.accumulate(tree.share for tree in route.trees))
@@ -51,7 +50,6 @@ def orders(
         transfer=uuid.uuid4().hex,
         size_bytes=size_bytes,
         piece_bytes=piece_bytes,
-        wire_scale=wire_scale,
         expected_s=route.expected_s,
     )
     return {site: common.model_copy(update={"branches": own}) for site, own in branches.items()}

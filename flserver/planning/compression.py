@@ -40,7 +40,7 @@ class CodecChoice:
         undecided = self._level is None and AUTO in (self._download, self._upload)
         self._channel.use(download, upload, hold=undecided and not last_round)
 
-    def revise(self, costs: Collection[tuple[float, float]], wire_scale: float) -> bool:
+    def revise(self, costs: Collection[tuple[float, float]]) -> bool:
         """Choose for `auto`, and return whether the choice changed.
 
         `costs` has, for each client that is waited for, the seconds of a task without its
@@ -49,7 +49,7 @@ class CodecChoice:
         if AUTO not in (self._download, self._upload) or not costs:
             return False
         sizes = {level: self._channel.upload_bytes(Compression(level)) for level in _LEVELS}
-        coding_s = 4 * sizes[NONE] * wire_scale / CODING_BYTES_PER_S
+        coding_s = 4 * sizes[NONE] / CODING_BYTES_PER_S
 
         def round_s(level: str) -> float:
             longest_s = max(fixed_s + byte_s * sizes[level] for fixed_s, byte_s in costs)

@@ -69,7 +69,7 @@ class RoundPlanner:
         self._codec.apply(*bounds)
         forecasts, reply, costs = self._forecast(sites, now_s)
         waited_for = [cost for client, cost in costs.items() if client not in self._left_behind]
-        changed = self._codec.revise(waited_for, self._dispatcher.wire_scale)
+        changed = self._codec.revise(waited_for)
         self._codec.apply(*bounds)
         if changed:
             forecasts, reply, _ = self._forecast(sites, now_s)
@@ -94,7 +94,7 @@ class RoundPlanner:
         return Plan(forecasts, sync, self._delays_s(reply), reply, relayed)
 
     def learn(self, plan: Plan) -> None:
-        self.relaying.learn(plan.relayed, self._dispatcher.on_wire(self._channel.upload_bytes()))
+        self.relaying.learn(plan.relayed, self._channel.upload_bytes())
 
     def _delays_s(self, reply: EstimateReply | None) -> dict[str, float]:
         starts_s = reply.start_s if reply else {}
@@ -108,10 +108,10 @@ class RoundPlanner:
         self, sites: Mapping[str, Site], now_s: float
     ) -> tuple[dict[str, Forecast], EstimateReply | None, dict[str, tuple[float, float]]]:
         """Each client's forecast, the controller's reply, and the costs that a codec goes by."""
-        on_wire, method = self._dispatcher.on_wire, self._method
+        channel, method = self._channel, self._method
         busy = {c: task for c, task in self._dispatcher.tasks.items() if c in sites}
-        downloads = {c: on_wire(self._channel.download_bytes(c)) for c in sites}
-        upload_bytes = max(1, on_wire(self._channel.upload_bytes()))
+        downloads = {c: channel.download_bytes(c) for c in sites}
+        upload_bytes = max(1, channel.upload_bytes())
         idle = sites.keys() - busy or sites
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
@@ -121,7 +121,7 @@ class RoundPlanner:
         together = {c: downloads[c] for c in routed if c not in busy and c not in self._left_behind}
         relays = [c for c, site in sites.items() if site.relays and method.relays]
         summed = len(together.keys() & method.summable(forecasts)) if relays else 0
-        summand_bytes = on_wire(self._channel.summand_bytes(summed)) if summed > 1 else 0
+        summand_bytes = channel.wire_bytes(channel.summand_bytes(summed)) if summed > 1 else 0
         reply = self._controller.estimate(
             method.round_in_progress.number,
             clients=routed,
@@ -144,7 +144,7 @@ class RoundPlanner:
             forecasts[client] = replace(forecast, wait_s=left_s + delays_s.get(client, 0.0))
             if forecast.c2s_s is not None:
                 down_s = (forecast.s2c_s or 0) / max(1, downloads[client])
-                byte_s = (down_s + forecast.c2s_s / upload_bytes) * self._dispatcher.wire_scale
+                byte_s = down_s + forecast.c2s_s / upload_bytes
                 costs[client] = forecast.compute_s or 0, byte_s
         # The codec goes by the direct times, or the speed of sums would turn it off, and them too.
         for client, (s2c_s, c2s_s) in (

@@ -90,7 +90,7 @@ class SiteEvaluation:
             (message_id,) = self._grid.push_messages([orders[site].as_message(content, number)])
             self._asked[message_id] = site, number
             size = array_bytes(*content.array_records.values())
-            self.bytes_sent += round(size * self._grid.wire_scale)
+            self.bytes_sent += self._grid.wire_bytes(size)
         if contents:
             self._open = _OpenRound(
                 number, {site for site in contents if not busy(site)}, orders.keys()

@@ -13,6 +13,7 @@ from flwr.clientapp import ClientApp
 
 from flclient import stream
 from flclient.workloads.workload import Workload
+from flcommon import padding
 from flserver.grids.stream import StreamGrid
 from flserver.results import checkpoint
 from hybridflow_utils.files import write_atomic
@@ -49,6 +50,7 @@ class Roles:
         self._start_s = checkpoint.elapsed_s(job.out) if job.resume else 0.0
         self._offline = absent(layout.churn, self._start_s)
         self._workload.own_codecs = config.training.own_codecs()
+        padding.set_ratio(self._workload.wire_scale)
         gc.freeze()  # Or each fork's collector would touch, and so copy, every object's page.
 
     def server(self, resume: bool) -> None:
@@ -56,7 +58,7 @@ class Roles:
         job, workload = self._job, self._workload
         # No one but this run's hosts can reach the sandbox, so the stream needs no keys.
         with (
-            StreamGrid(self._address, insecure=True, wire_scale=workload.wire_scale) as grid,
+            StreamGrid(self._address, insecure=True) as grid,
             closing(ZmqController(CONTROLLER_ENDPOINT)) as controller,
         ):
             if not GO.exists():

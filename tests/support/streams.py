@@ -18,7 +18,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.clientapp import ClientApp
 
 from flclient import stream
-from flcommon import frames, wire
+from flcommon import frames, padding, wire
 from flcommon.wire import Step
 
 PATIENCE_S = 60
@@ -89,6 +89,15 @@ def exchange(grid, message):
     return reply_to(grid, grid.push_messages([message])[0])
 
 
+@contextlib.contextmanager
+def padded(ratio):
+    padding.set_ratio(ratio)
+    try:
+        yield
+    finally:
+        padding.set_ratio(1)
+
+
 def free_port():
     """A port for a server that starts later. No two calls give the same."""
     for port in _PORTS:
@@ -141,7 +150,7 @@ class RawClient:
 def answer_bytes(task_id, message):
     """All that an honest client sends for one task: three notices, then the reply."""
     steps = [wire.notice(step, task_id) for step in (Step.RECEIVED, Step.STARTED, Step.COMPUTED)]
-    return [b"".join(filter(len, parts)) for parts in (*steps, wire.encode(task_id, message, 1))]
+    return [b"".join(filter(len, parts)) for parts in (*steps, wire.encode(task_id, message))]
 
 
 def answer_frames(task_id, message):

@@ -54,7 +54,7 @@ def carry(parts, chance=None):
 
 @settings(deadline=None)
 @given(st.lists(st.sampled_from(EDGES), max_size=4), st.sampled_from([1, 1.5, 4]), st.integers())
-def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, wire_scale, seed):
+def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, ratio, seed):
     source = np.random.default_rng(0)
     arrays = {f"é{i}": Array("uint8", (n,), "raw", source.bytes(n)) for i, n in enumerate(sizes)}
     content = RecordDict(
@@ -65,7 +65,8 @@ def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, wir
             "long": ArrayRecord({"x": Array("uint8", (2**33, 0), "raw", b"")}),
         }
     )
-    parts = wire.encode(TASK_ID, Message(content, 2, "train"), wire_scale)
+    with streams.padded(ratio):
+        parts = wire.encode(TASK_ID, Message(content, 2, "train"))
     _, first, _, second = carry(parts * 2, random.Random(seed))
     for arrival in first, second:
         assert list(arrival.message.content.items()) == list(content.items())
@@ -75,7 +76,7 @@ def test_messages_arrive_once_and_whole_however_the_connections_break(sizes, wir
 def test_a_transfer_allocates_the_message_once(tensors):
     message = streams.task(2, streams.model(10_000_000, tensors))
     tracemalloc.start()
-    _, arrival = carry(wire.encode(TASK_ID, message, 1))
+    _, arrival = carry(wire.encode(TASK_ID, message))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert arrival.message.content["arrays"] == message.content["arrays"] and peak < 1.2 * 40e6
@@ -127,7 +128,7 @@ def test_an_announced_size_allocates_nothing_and_past_the_memory_is_refused_at_o
 def test_a_message_is_refused_when_others_take_the_memory_meanwhile(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", iter([10**9, 10**6]).__next__)
     with pytest.raises(wire.TooLargeError):
-        carry(wire.encode(TASK_ID, streams.task(2, streams.model(10_000_000)), 1))
+        carry(wire.encode(TASK_ID, streams.task(2, streams.model(10_000_000))))
 
 
 def damage(sent, chance):

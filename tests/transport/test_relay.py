@@ -174,9 +174,9 @@ def halting_relay(grid, kind, number):
         until(lambda: all(member.connected() for member in grid._members()))
 
 
-@pytest.mark.parametrize("wire_scale", [1, 7.3])
-def test_the_server_sends_each_piece_once_and_gets_one_sum_under_tls(folder, served, wire_scale):
-    with StreamGrid(ANY_PORT, folder / "server", wire_scale=wire_scale) as grid:
+@pytest.mark.parametrize("ratio", [1, 7.3])
+def test_the_server_sends_each_piece_once_and_gets_one_sum_under_tls(folder, served, ratio):
+    with streams.padded(ratio), StreamGrid(ANY_PORT, folder / "server") as grid:
         nodes = join(grid, folder=folder)
         assert relays(grid) == "abc"
         for _ in range(2):
@@ -309,7 +309,7 @@ def test_a_summand_of_another_size_or_task_is_left_out(grid):
 def test_pieces_grow_with_the_transfer_up_to_the_largest_message(size, piece):
     route = Route([Tree(share=1, parents={"a": None, "b": "a"})], 1)
     relays = {"a": relay.Peer(name="a", address="127.0.0.1:1", certificate="")}
-    assert trees.orders(route, "ab", relays, size, 1)["b"].piece_bytes == piece
+    assert trees.orders(route, "ab", relays, size)["b"].piece_bytes == piece
 
 
 def test_a_piece_that_comes_twice_is_added_once():

@@ -88,10 +88,11 @@ def test_each_phase_is_timed_and_slow_transfers_outlast_the_limit_on_silence():
 
 
 def test_padding_scales_the_bytes_both_ways_and_leaves_the_arrays():
-    with StreamGrid(ANY_PORT, wire_scale=50) as grid:
+    with streams.padded(50), StreamGrid(ANY_PORT) as grid:
         link = streams.Link(grid.address)
         streams.serve(link.address, "a")
         reply = exchange(grid, task(node_of(grid, "a"), model(10_000)))
+        assert grid.wire_bytes(40_000) == 2e6
     assert reply.content["arrays"]["w0"].numpy().tolist() == [1] * 10_000
     assert link.bytes == pytest.approx({"up": 2e6, "down": 2e6}, rel=0.01)
 
