@@ -9,7 +9,11 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
+from flcommon.sync import SYNC
 from sdn_protocol.messages import Tree
+
+#: A task with a record of this name is pipelined, unless it is relayed.
+PIPELINED = SYNC
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class TimedGrid(Grid):
 
     #: Whether the clock stands still while the server works.
     virtual: bool = False
+    #: Whether a pipelined task is sent at once, if all of its site's earlier ones are pipelined.
+    pipelines: bool = False
     #: Replies turned away for coming twice or for answering another client's task.
     refused: int = 0
     #: Relayed transfers, or sites' parts in them, that had to go direct after all.
@@ -86,7 +92,10 @@ class TimedGrid(Grid):
 
     @abstractmethod
     def abandon(self, message_id: str) -> None:
-        """Give up on a task and drop its reply. Its client is left out of `sites` while busy."""
+        """Give up on a task and drop its reply.
+
+        Its client is left out of `sites` while busy with it, unless it is pipelined.
+        """
 
     def push_relayed(
         self, messages: Sequence[Message], shared: ArrayRecord, route: Route

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable
+from typing import Self
 
 from flwr.app import Message
 
@@ -18,9 +19,13 @@ class MailboxGrid(TimedGrid):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._news = threading.Event()
-        self._awaited: set[str] = set()
+        #: The node id of each task whose reply is wanted.
+        self._awaited: dict[str, int] = {}
         self._replies: dict[str, Message] = {}
         self._timings: dict[str, Timing] = {}
+
+    def __enter__(self) -> Self:
+        return self
 
     def now(self) -> float:
         return time.monotonic()
@@ -40,7 +45,7 @@ class MailboxGrid(TimedGrid):
 
     def abandon(self, message_id: str) -> None:
         with self._lock:
-            self._awaited.discard(message_id)
+            self._awaited.pop(message_id, None)
             self._replies.pop(message_id, None)
             self._timings.pop(message_id, None)
 
@@ -48,8 +53,7 @@ class MailboxGrid(TimedGrid):
         """Keep a reply for the loop, unless its task was abandoned."""
         task_id = reply.metadata.reply_to_message_id
         with self._lock:
-            if task_id in self._awaited:
-                self._awaited.remove(task_id)
+            if self._awaited.pop(task_id, None) is not None:
                 self._replies[task_id] = reply
                 if timing and not reply.has_error():
                     self._timings[task_id] = timing

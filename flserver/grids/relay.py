@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from flcommon.relay import Order, Peer
 from flcommon.summand import SUMMAND
 from flserver.grids import trees
 from flserver.grids.base import Route, Sum, TimedGrid
+from flserver.grids.task_tracker import TaskTracker
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,13 @@ _WATCH_S = 0.1
 
 
 @dataclass(eq=False)
-class Member(ABC):
+class Member:
     """A site's process, as the trees see it."""
 
     name: str
     node_id: int
+    tasks: TaskTracker
+    call: grpc.ServicerContext | None = None
     #: Where it listens, if it does.
     peer: Peer | None = None
     #: The app's last task that it answered.
@@ -42,14 +44,11 @@ class Member(ABC):
     failures: int = 0
     suspended_until_s: float = -math.inf
 
-    @abstractmethod
-    def connected(self) -> bool: ...
-
-    @abstractmethod
-    def busy(self) -> bool: ...
+    def connected(self) -> bool:
+        return self.call is not None
 
     def free(self) -> bool:
-        return self.connected() and not self.busy()
+        return self.connected() and not self.tasks.sent
 
     def relays(self, now_s: float) -> bool:
         return self.peer is not None and now_s >= self.suspended_until_s
@@ -115,7 +114,9 @@ class Root:
         """
         grid, patience_s = self._grid, relay.GRACE_S + (1 + relay.SLOWDOWN) * route.expected_s
         until_s = grid.now() + frames.SILENCE_S
-        while grid.now() < until_s and any(m.connected() and m.busy() for m in members.values()):
+        while grid.now() < until_s and any(
+            m.connected() and m.tasks.sent for m in members.values()
+        ):
             if any(member.free() for member in members.values()):
                 until_s = min(until_s, grid.now() + patience_s)
             grid.wait(_WATCH_S)

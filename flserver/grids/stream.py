@@ -3,17 +3,16 @@
 import itertools
 import logging
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import unquote
 
 import grpc
 import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message
 
 from flcommon import connections, flower_internals, frames, wire
 from flcommon.credentials import read_identity, read_revoked
@@ -22,11 +21,11 @@ from flcommon.frames import Kind
 from flcommon.padding import padded
 from flcommon.pieces import PieceService
 from flcommon.relay import SUM_TASK, Peer
-from flcommon.resumable import Part, ResumableStream
+from flcommon.resumable import ResumableStream
 from flserver.grids.base import Route, Site, Sum
 from flserver.grids.mailbox import MailboxGrid
 from flserver.grids.relay import Member, Root
-from flserver.grids.task_tracker import Finished, TaskTracker
+from flserver.grids.task_tracker import Task, TaskTracker
 from hybridflow_utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -43,27 +42,15 @@ _WATCH_S = 1.0
 
 @dataclass(eq=False, kw_only=True)
 class _Session(Member):
-    """A site's process, through all its connections."""
+    """A site's process, through all its connections. Changed only under the grid's lock."""
 
     id: str
     site: Site
-    stream: ResumableStream = field(default_factory=ResumableStream)
-    tracker: TaskTracker = field(default_factory=TaskTracker)
-    #: Tasks behind the one in flight, with their bytes.
-    queue: deque[tuple[Message, list[Part]]] = field(default_factory=deque)
-    call: grpc.ServicerContext | None = None
+    stream: ResumableStream
     #: When its last frame came.
     heard_s: float = 0.0
     #: Without a call: how much longer the site is waited for.
     wait_s: float = 0.0
-    #: Held to take in a frame or to change `call`. Take it before the grid's lock.
-    reading: threading.Lock = field(default_factory=threading.Lock)
-
-    def connected(self) -> bool:
-        return self.call is not None
-
-    def busy(self) -> bool:
-        return self.tracker.task is not None
 
 
 class StreamGrid(MailboxGrid):
@@ -74,6 +61,8 @@ class StreamGrid(MailboxGrid):
     loses its connection keeps its node id and its tasks for `silence_s`, or longer in a long task.
     Leaving a `with` block by an exception says no goodbye, so the sites wait for a resumed run.
     """
+
+    pipelines = True
 
     def __init__(
         self,
@@ -107,9 +96,6 @@ class StreamGrid(MailboxGrid):
         self._server.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_type: object, *_: object) -> None:
         self.close(goodbye=error_type is None)
 
@@ -131,7 +117,7 @@ class StreamGrid(MailboxGrid):
             return {
                 node_id: replace(session.site, relays=session.relays(self.now()))
                 for node_id, session in self._sessions.items()
-                if not (task := session.tracker.task) or task.metadata.message_id in self._awaited
+                if all(t.pipelined or t.id in self._awaited for t in session.tasks.sent.values())
             }
 
     def wire_bytes(self, size_bytes: int) -> int:
@@ -162,33 +148,23 @@ class StreamGrid(MailboxGrid):
             return list(self._sessions.values())
 
     def _push(self, message: Message) -> str:
-        task_id = flower_internals.stamp(message)
         try:
-            download = wire.encode(task_id, message)
+            task = Task(message)
         except WireError as error:
             raise InputError(f"the task cannot be sent: {error}") from error
-        task = flower_internals.with_content(message, RecordDict())
         with self._lock:
-            self._awaited.add(task_id)
+            self._awaited[task.id] = message.metadata.dst_node_id
             if session := self._sessions.get(message.metadata.dst_node_id):
-                session.queue.append((task, download))
-                self._send_next(session)
+                session.tasks.push(task, self.now())
             else:
-                self._deliver(flower_internals.lost_reply(task, "the site is not connected"))
-        return task_id
+                self._deliver(flower_internals.lost_reply(message, "the site is not connected"))
+        return task.id
 
     def abandon(self, message_id: str) -> None:
         with self._lock:
+            if session := self._sessions.get(self._awaited.get(message_id, 0)):
+                session.tasks.cancel(message_id, self.now())
             super().abandon(message_id)
-            for session in self._sessions.values():  # A queued task holds on to its model.
-                queue = session.queue
-                session.queue = deque(t for t in queue if t[0].metadata.message_id != message_id)
-
-    def _send_next(self, session: _Session) -> None:
-        if session.queue and not session.tracker.task:
-            task, download = session.queue.popleft()
-            session.tracker.begin(task, self.now())
-            session.stream.send(download)
 
     def _join(self, incoming: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         """Serve one connection: this thread writes, and another reads."""
@@ -207,7 +183,7 @@ class StreamGrid(MailboxGrid):
         if session is None:
             call.abort(grpc.StatusCode.NOT_FOUND, "no such session")
             return
-        with session.reading, self._lock:
+        with self._lock:
             if session.node_id not in self._sessions:
                 return
             try:
@@ -255,9 +231,10 @@ class StreamGrid(MailboxGrid):
                 self._remove(old, f"a new process joined as {site.name}, from {site.address}")
             if len(self._sessions) >= MAX_CLIENTS:
                 raise InputError(f"the server has its limit of {MAX_CLIENTS} sites")
-            session = _Session(
-                site.name, next(self._node_ids), id=session_id, site=site, wait_s=self._silence_s
-            )
+            node_id, stream = next(self._node_ids), ResumableStream()
+            tasks = TaskTracker(stream.send)
+            session = _Session(site.name, node_id, tasks, id=session_id, site=site, stream=stream)
+            session.wait_s = self._silence_s
             self._sessions[session.node_id] = session
             if self._goodbye:
                 session.stream.close(frames.goodbye())
@@ -270,7 +247,7 @@ class StreamGrid(MailboxGrid):
     ) -> None:
         try:
             for data in incoming:
-                with session.reading:
+                with self._lock:
                     if session.call is not call:
                         return
                     self._handle(session, *frames.parse(data))
@@ -290,22 +267,21 @@ class StreamGrid(MailboxGrid):
         if kind is not Kind.DATA:
             raise WireError(f"a {kind.name} frame out of place")
         session.heard_s = self.now()
-        for event in session.tracker.feed(session.stream.receive(body), session.heard_s):
-            with self._lock:
-                if isinstance(event, Finished):
-                    if event.reply.metadata.message_type != SUM_TASK:
-                        session.answered = event.reply.metadata.reply_to_message_id
-                    session.download = None
-                    self._deliver(event.reply, event.timing)
-                    self._send_next(session)
-                else:
-                    self.refused += 1
-                    what = f"refused a reply from {session.site.name}"
-                    log.warning("%s, which holds no task %r", what, event.task_id)
+        for item in session.tasks.feed(session.stream.receive(body), session.heard_s):
+            if isinstance(item, wire.Notice):
+                self.refused += 1
+                name = session.site.name
+                log.warning("refused a reply from %s, which holds no task %r", name, item.task_id)
+                continue
+            reply, timing = item
+            if reply.metadata.message_type != SUM_TASK:
+                session.answered = reply.metadata.reply_to_message_id
+            session.download = None
+            self._deliver(reply, timing)
 
     def _disconnect(self, session: _Session, call: grpc.ServicerContext) -> None:
         """Start to wait for a site whose connection has ended."""
-        with session.reading, self._lock:
+        with self._lock:
             call.cancel()
             if session.call is call:
                 session.call, session.wait_s = None, self._wait_s(session)
@@ -316,8 +292,8 @@ class StreamGrid(MailboxGrid):
 
     def _wait_s(self, session: _Session) -> float:
         """The wait runs from the site's last frame, but leaves it time to call again."""
-        tracker, silence_s = session.tracker, self._silence_s
-        worked_s = session.heard_s - tracker.times_s[0] if tracker.task else 0.0
+        task, silence_s = session.tasks.oldest(), self._silence_s
+        worked_s = session.heard_s - task.times_s[0] if task else 0.0
         until_s = session.heard_s + min(max(silence_s, worked_s), LONGEST_WAIT * silence_s)
         return max(until_s - self.now(), frames.MISSED_HEARTBEATS * self._heartbeat_s)
 
@@ -328,10 +304,9 @@ class StreamGrid(MailboxGrid):
                 return
             if not self._closed.is_set():
                 log.warning("%s left: %s", session.site.name, reason)
-            for task in [session.tracker.task, *(task for task, _ in session.queue)]:
-                if task:
-                    self._deliver(flower_internals.lost_reply(task, reason))
-            session.queue.clear()
+            for task in [*session.tasks.sent.values(), *session.tasks.queued]:
+                self._deliver(flower_internals.lost_reply(task.message, reason))
+            session.tasks.queued.clear()
             call, session.call = session.call, None
             if call:
                 call.cancel()

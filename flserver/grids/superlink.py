@@ -13,7 +13,6 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -101,16 +100,12 @@ class SuperLinkGrid(MailboxGrid):
         #: By Flower's message id, which is known only after the push.
         self._tasks: dict[str, _Task] = {}
         self._uploading: set[_Task] = set()
-        self._destinations: dict[str, int] = {}
         self._outbox: SimpleQueue[tuple[Message, RecordDict, bool] | None] = SimpleQueue()
         self._flattened: tuple[ArrayRecord, ArrayRecord] | None = None
         self._failure: Exception | None = None
         self._closed = threading.Event()
         _spawn(self._push_all)
         _spawn(self._poll)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -140,8 +135,7 @@ class SuperLinkGrid(MailboxGrid):
         for message in messages:
             task_id = flower_internals.stamp(message)
             with self._lock:
-                self._awaited.add(task_id)
-                self._destinations[task_id] = message.metadata.dst_node_id
+                self._awaited[task_id] = message.metadata.dst_node_id
                 node = self._nodes.get(message.metadata.dst_node_id)
                 if node and node.greeting_type is None:
                     node.greeting_type = message.metadata.message_type
@@ -154,14 +148,9 @@ class SuperLinkGrid(MailboxGrid):
     def abandon(self, message_id: str) -> None:
         """A node works in order, so it is free again when it answers a new greeting."""
         with self._lock:
-            super().abandon(message_id)
-            if node := self._nodes.get(self._destinations.pop(message_id, 0)):
+            if node := self._nodes.get(self._awaited.get(message_id, 0)):
                 node.address, node.greet_s = None, 0.0
-
-    def _deliver(self, reply: Message, timing: Timing | None = None) -> None:
-        with self._lock:
-            self._destinations.pop(reply.metadata.reply_to_message_id, None)
-            super()._deliver(reply, timing)
+            super().abandon(message_id)
 
     def _flatten(self, record: ArrayRecord) -> ArrayRecord:
         """Tasks with the same model share one flat copy, which the SuperLink also stores once."""

@@ -14,7 +14,7 @@ from flcommon import flower_internals, frames, memory, wire
 from flcommon.flower_internals import WireError
 from flcommon.resumable import ResumableStream
 from flserver.grids.base import Timing
-from flserver.grids.task_tracker import Finished, TaskTracker
+from flserver.grids.task_tracker import Task, TaskTracker
 from tests.support import streams
 
 TASK_ID = "0123456789abcdef" * 2
@@ -24,9 +24,9 @@ flower_internals.claim_identity()
 
 
 def holding_a_task():
-    task, tracker = streams.task(2), TaskTracker()
-    flower_internals.stamp(task, TASK_ID)
-    tracker.begin(task, 10.0)
+    task, tracker = Task(streams.task(2)), TaskTracker(lambda _: None)
+    task.id = flower_internals.stamp(task.message, TASK_ID)
+    tracker.push(task, 10.0)
     return tracker
 
 
@@ -97,7 +97,7 @@ def test_the_three_phases_leave_out_the_wait_for_a_busy_app():
     tracker, sent = holding_a_task(), streams.answer_bytes(TASK_ID, streams.task(2))
     events = [feed(tracker, data, now) for data, now in zip(sent, [11, 13, 17, 24], strict=True)]
     assert events[:3] == [[]] * 3
-    assert events[3][0].timing == Timing(s2c_s=1, compute_s=4, c2s_s=7)
+    assert events[3][0][1] == Timing(s2c_s=1, compute_s=4, c2s_s=7)
 
 
 @pytest.mark.parametrize("order", [[1], [0, 0], [0, 2], [0, 1, 3], [0, 1, 2, 2], [0, 1, 2, 0]])
@@ -164,11 +164,11 @@ def test_50_000_damaged_frames_give_a_sound_reply_or_a_protocol_error():
             for data in sent:
                 outcomes["frames"] += 1
                 for event in feed(tracker, data):
-                    if not isinstance(event, Finished):
+                    if isinstance(event, wire.Notice):
                         continue
-                    about = event.reply.metadata
+                    about = event[0].metadata
                     assert (about.reply_to_message_id, about.src_node_id) == (TASK_ID, 2)
-                    assert tracker.task is None
+                    assert not tracker.sent
                     outcomes["replies"] += 1
         except WireError:
             outcomes["errors"] += 1
