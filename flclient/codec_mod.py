@@ -5,7 +5,6 @@ the rounding error of its last upload in the client's context.
 """
 
 from contextlib import suppress
-from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
@@ -41,10 +40,10 @@ def codec_mod(message: Message, context: Context, call_next: ClientAppCallable) 
             context.state.pop(_MODEL, None)
             context.state.pop(RESIDUAL, None)
         return call_next(message, context)
-    header = Header(**cast(dict[str, Any], message.content.config_records[HEADER]))
+    header = Header.from_record(message.content.config_records[HEADER])
     allowed = str(context.node_config.get(ALLOWED_KEY, "")).replace(",", " ").split()
     download, upload = (
-        Compression.from_peer(codec, header.careful, allowed)
+        Compression.from_peer(codec, header.careful, allowed, header.only)
         for codec in (header.download_codec, header.upload_codec)
     )
     if header.trains:

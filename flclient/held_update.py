@@ -31,8 +31,10 @@ def hold(
     names = [part.name for part in parts]
     context.state[_HELD] = to_record({name: trained.pop(name) for name in names})
     context.state[_BASE] = to_record({name: base.pop(name) for name in names})
+    records = context.state.array_records
     exact = [part.name for part in parts if part.precision == EXACT]
-    context.state[_CODING] = ConfigRecord({**vars(upload), "exact": exact})
+    codable = [n for n in names if changes.is_codable(upload, n, from_array(records[_BASE][n]))]
+    context.state[_CODING] = ConfigRecord({**vars(upload), "only": codable, "exact": exact})
     entries, scales = outline.to_wire(parts)
     rest = changes.pack(upload, base, trained, owed)
     return ConfigRecord(entries), np.concatenate([scales, rest])
@@ -59,7 +61,7 @@ def answer(message: Message, context: Context) -> Message:
     request: Any = message.content[SUM]
     if "key" not in request:
         context.state.pop(_NEXT, None)
-        upload = Compression(coding["codec"], coding["careful"])
+        upload = Compression(coding["codec"], coding["careful"], frozenset(coding["only"]))
         data = changes.pack(upload, base, held, records[RESIDUAL])
         release(context)
         return Message(RecordDict({CHANGE: to_record({CHANGE: data})}), reply_to=message)

@@ -96,7 +96,7 @@ class Training:
         channel = Channel(grid.charge_codec, self._bfloat16, grid.wire_bytes)
         upload = stage1.codec(config.upload_codec or config.codec, kind.codec)
         download = config.download_codec or stage1.codec(config.codec, kind.codec)
-        self._codec = CodecChoice(channel, download, upload)
+        self._codec = CodecChoice(grid, channel, download, upload)
         self._evaluation = SiteEvaluation(
             grid, stage1, channel, app.evaluate_config, app.evaluate_every
         )

@@ -47,16 +47,20 @@ class Compression:
     codec: str = NONE
     #: Whether an array that rounding would harm takes a finer codec, or none.
     careful: bool = False
+    #: The arrays that may be rounded. By default, any that is taken for a weight.
+    only: frozenset[str] | None = None
 
     @classmethod
-    def from_peer(cls, codec: str, careful: bool, allowed: Collection[str]) -> "Compression":
+    def from_peer(
+        cls, codec: str, careful: bool, allowed: Collection[str], only: frozenset[str] | None = None
+    ) -> "Compression":
         """Take a peer's word, which never makes this machine import code."""
         if codec not in (NONE, *CODECS, *allowed):
             raise InputError(
                 f"codec {codec[:80]!r} is not bundled, and this site's node config does not "
                 f"list it under {ALLOWED_KEY}"
             )
-        return cls(codec, careful)
+        return cls(codec, careful, only)
 
     def family(self) -> list[Codec]:
         """The codecs that packed arrays may name by their place in this list."""

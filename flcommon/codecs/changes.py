@@ -49,14 +49,18 @@ def _pieces(array: np.ndarray) -> Iterator[slice | EllipsisType]:
     yield from (slice(first, first + rows) for first in range(0, len(array), rows))
 
 
-def is_codable(name: str, array: np.ndarray) -> bool:
-    return array.size >= BLOCK and not arrays.is_buffer(name, array)
+def is_codable(compression: Compression, name: str, array: np.ndarray) -> bool:
+    """Whether the codec is tried on an array."""
+    if array.size < BLOCK or array.dtype.kind != "f" or not compression.choices():
+        return False
+    only = compression.only
+    return not arrays.is_buffer(name, array) if only is None else name in only
 
 
 def expected_size(compression: Compression, model: Arrays) -> int:
     """The bytes of a packed model, if every weight bears the codec."""
-    codable = [array for name, array in model.items() if is_codable(name, array)]
-    if not (codable and compression.choices()):
+    codable = [array for name, array in model.items() if is_codable(compression, name, array)]
+    if not codable:
         return arrays.size_bytes(model)
     sample = np.random.default_rng(0).standard_normal(16 * BLOCK, np.float32)
     each = compression.family()[compression.choices()[0]].encode(sample).nbytes / sample.size
@@ -101,13 +105,13 @@ def _pack_array(
     debt: Array | None,
 ) -> np.ndarray | None:
     """Write an array's pieces. Return what was rounded away, if anything was."""
-    codable = is_codable(name, old) and not arrays.is_symmetric(new)
+    codable = is_codable(compression, name, old) and not arrays.is_symmetric(new)
     sign = arrays.sign(new) if codable else 0
     before = from_array(debt, widen=False) if debt and debt.shape == old.shape else None
     errors = None
     for rows in _pieces(old):
         coded = None
-        if codable and compression.choices():
+        if codable:
             owing = None if before is None else before[rows]
             coded = _code(compression, old[rows], new[rows], owing, sign)
         if coded is None:

@@ -1,6 +1,7 @@
 """The record by which the two ends of the codec talk."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from flwr.app import ConfigRecord, Message
 
@@ -29,15 +30,25 @@ class Header:
     download_codec: str
     upload_codec: str
     careful: bool
-    #: Whether the client's last upload counted, so that its rounding error is still owed.
+    #: Whether the client's last upload was merged. If not, the client drops its residual.
     known: bool
     #: False for an evaluation, after which the client holds the model that it held before.
     trains: bool
     #: The arrays that the app takes as bfloat16.
     bfloat16: list[str]
+    #: The arrays of the upload that may be rounded, as in `Compression`.
+    only: frozenset[str] | None = None
 
     def record(self) -> ConfigRecord:
-        return ConfigRecord(asdict(self))
+        entries = asdict(self)
+        only = entries.pop("only")
+        return ConfigRecord(entries if only is None else entries | {"only": sorted(only)})
+
+    @classmethod
+    def from_record(cls, record: ConfigRecord) -> "Header":
+        entries: dict[str, Any] = dict(record)
+        only = entries.pop("only", None)
+        return cls(**entries, only=None if only is None else frozenset(only))
 
 
 def is_coded(message: Message) -> bool:

@@ -95,7 +95,7 @@ def _part(
 ) -> Part | None:
     if not math.isfinite(arrays.square(old) + arrays.square(new)):
         return None
-    if is_codable(name, old) and not arrays.sign(new) and new.all():
+    if is_codable(compression, name, old) and not arrays.sign(new) and new.all():
         change = summed_values("", old, new, owing)
         largest = np.abs(blocks(change)).max(axis=1)
         for choice in compression.choices():
@@ -108,7 +108,7 @@ def _part(
             return Part(name, precision, Scales.above(largest), arrays.square(change))
     if new.size > MOST_EXACT_SIZE or (name.endswith(arrays.VARIANCES) and (new < 0).any()):
         return None
-    if is_codable(name, old) and not new.all():  # The server must see what is pruned.
+    if is_codable(compression, name, old) and not new.all():
         return None
     sizes = np.abs(blocks(new.astype(np.float64)))
     if sizes.max() > MOST_EXACT_RANGE * sizes.min(where=sizes > 0, initial=np.inf):
@@ -137,10 +137,9 @@ def from_wire(entries: Any, data: np.ndarray, base: Arrays) -> tuple[list[Part],
             array = base[name]
             codes, data = np.split(data, [block_count(array)])
             fits = codes.shape == (block_count(array),) and codes.dtype == np.uint8 and array.size
-            allowed = LEVELS if is_codable(name, array) else [EXACT]
             sound = 0 < top < math.inf and 0 <= square < math.inf and array.dtype.kind == "f"
             sound = sound and (precision != EXACT or array.size <= MOST_EXACT_SIZE)
-            if not (fits and sound and precision in allowed):
+            if not (fits and sound and precision in LEVELS):
                 raise ValueError(f"the outline of array {name!r} is damaged")
             parts.append(Part(name, precision, Scales(top, codes.copy()), square))
     except (KeyError, TypeError) as error:

@@ -12,6 +12,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from flcommon.arrays import Arrays
+from flcommon.codecs import Compression
 from flcommon.codecs.changes import is_codable
 from flcommon.codecs.outline import EXACT, LEVELS, MOST_EXACT_SIZE, Part, Scales, blocks
 
@@ -115,12 +116,12 @@ def decode(words: np.ndarray, scales: Scales, lanes: Lanes, like: np.ndarray) ->
     return rows.reshape(-1)[: like.size].reshape(like.shape)
 
 
-def expected_bytes(codec: str, sites: int, model: Arrays) -> int:
-    """Of a summand, if every weight bears `codec`."""
+def expected_bytes(compression: Compression, sites: int, model: Arrays) -> int:
+    """Of a summand, if every weight bears the codec."""
     words = 0
     for name, array in model.items():
-        if is_codable(name, array):
-            words += Lanes(codec, sites).words(array.size)
+        if is_codable(compression, name, array):
+            words += Lanes(compression.codec, sites).words(array.size)
         elif array.dtype.kind == "f" and array.size <= MOST_EXACT_SIZE:
             words += array.size
     return words * WORD.itemsize

@@ -33,6 +33,8 @@ class Channel:
         self.wire_bytes = wire_bytes
         self.model: Arrays = {}
         self.download = self.upload = Compression()
+        #: The clients whose last upload was merged. Any other is told to drop its residual.
+        self.merged: set[str] = set()
         self._charge, self._bfloat16 = charge, list(bfloat16)
         self._coded = False
         self._whole: ArrayRecord | None = None
@@ -47,10 +49,9 @@ class Channel:
         self._records: dict[int | None, ArrayRecord] = {}  # by versions behind
         self._sizes: dict[str, int] = {}  # of the last step and upload, by direction and codec
 
-    def use(self, download: Compression, upload: Compression, hold: bool = False) -> None:
-        """Set the compression. With `hold`, clients keep the model even if there is none yet."""
+    def use(self, download: Compression, upload: Compression) -> None:
         self.download, self.upload = download, upload
-        self._coded = hold or download.codec != NONE or upload.codec != NONE
+        self._coded = download.codec != NONE or upload.codec != NONE
 
     def publish(self, model: Arrays) -> None:
         """Make `model` the one that tasks start from."""
@@ -66,7 +67,7 @@ class Channel:
         return self._whole
 
     def _size(self, direction: str, compression: Compression) -> int:
-        key = f"{direction} {compression.codec}"
+        key = _size_key(direction, compression)
         if key not in self._sizes:
             self._sizes[key] = changes.expected_size(compression, self.model)
         return self._sizes[key]
@@ -77,8 +78,8 @@ class Channel:
 
     def summand_bytes(self, sites: int) -> int:
         """What a summand should take; 0 if the present codec has none."""
-        codec = self.upload.codec
-        return sums.expected_bytes(codec, sites, self.model) if codec in CODECS else 0
+        upload = self.upload
+        return sums.expected_bytes(upload, sites, self.model) if upload.codec in CODECS else 0
 
     def download_bytes(self, client: str) -> int:
         """Of the client's next task, which follows the one that it may be working on."""
@@ -111,7 +112,7 @@ class Channel:
             return
         self._shared = dict(self._shared)
         changes.unpack_into(self._shared, self.download, step)
-        self._sizes[f"down {self.download.codec}"] = step.nbytes
+        self._sizes[_size_key("down", self.download)] = step.nbytes
         oldest = min([*self._holds.values(), *self._offered.values()], default=self._version)
         self._steps = [*self._steps, step][-max(1, self._version - oldest) :]
         while self._steps and sum(map(len, self._steps)) > arrays.size_bytes(self.model):
@@ -119,7 +120,8 @@ class Channel:
 
     def _header(self, client: str, key: str, whole: bool, checksum: int, trains: bool) -> Header:
         codecs = self.download.codec, self.upload.codec, self.upload.careful
-        return Header(key, whole, checksum, *codecs, client in self._holds, trains, self._bfloat16)
+        merged, only = client in self.merged, self.upload.only
+        return Header(key, whole, checksum, *codecs, merged, trains, self._bfloat16, only)
 
     def load(self, client: str, content: RecordDict, key: str) -> None:
         """Put what `client` needs of the published model into `content` under `key`."""
@@ -138,6 +140,7 @@ class Channel:
         content[key] = self._records[behind]
         content[HEADER] = self._header(client, key, missed is None, self._checksum, True).record()
         self._offered[client] = self._version
+        self.merged.discard(client)
 
     def load_to_evaluate(
         self,
@@ -188,7 +191,7 @@ class Channel:
             parts, data = outline.from_wire(content[SUM], np.atleast_1d(data), base)
             held = {part.name: part for part in parts}
         elif self.upload.codec != NONE:
-            self._sizes[f"up {self.upload.codec}"] = data.nbytes
+            self._sizes[_size_key("up", self.upload)] = data.nbytes
         return self.decode(data, {n: array for n, array in base.items() if n not in held}), held
 
     def decode(self, data: np.ndarray, base: Arrays) -> Arrays:
@@ -206,12 +209,18 @@ class Channel:
             "version": self._version,
             "holds": {c: held for c, held in self._holds.items() if held == self._version},
             "sizes": dict(self._sizes),
+            "merged": sorted(self.merged),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         if state:
             self._shared, self._version = state["shared"], state["version"]
             self._holds, self._sizes = state["holds"], state.get("sizes", {})
+            self.merged = set(state.get("merged", self._holds))
+
+
+def _size_key(direction: str, compression: Compression) -> str:
+    return f"{direction} {compression.codec} {len(compression.only or ())}"
 
 
 def _listed(steps: Sequence[np.ndarray]) -> ArrayRecord:

@@ -149,6 +149,10 @@ class Dispatcher:
         self._channel.forget(row.client)
         return EndedTask(replace(row, outcome=outcome), fault=fault[:2000])
 
+    def commit(self, client: str) -> None:
+        """Note that a client's update was merged, so that it keeps its residual."""
+        self._channel.merged.add(client)
+
     def refuse(self, ended: EndedTask, fault: str) -> EndedTask:
         return self._without_update(ended.row, "refused", fault)
 

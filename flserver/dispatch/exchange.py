@@ -241,6 +241,8 @@ class Exchange:
         round_.now_s = self._now()
         barred = update.late and method.must_wait_for_all
         merged = not barred and method.receive(update, round_)
+        if merged:
+            self._dispatcher.commit(update.client)
         self._on_update(row)
         round_.received += 1
         tally.merged_late += merged and update.late

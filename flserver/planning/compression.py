@@ -3,42 +3,40 @@
 from collections.abc import Collection
 from typing import Any
 
-from flcommon.codecs import AUTO, CODECS, NONE, Compression
+import numpy as np
+
+from flcommon.codecs import AUTO, CODECS, NONE, Compression, changes
 from flserver.dispatch.channel import Channel
+from flserver.grids.base import TimedGrid
 
 #: A coarser codec is taken only if a round would otherwise last this much longer.
 LEAST_SAVING_SHARE, LEAST_SAVING_S = 0.03, 0.1
-#: What it takes to start compressing at all.
-LEAST_FIRST_SAVING_S = 0.25
-#: A model is encoded and decoded twice in a round, at about this rate.
-CODING_BYTES_PER_S = 300e6
 _LEVELS = (NONE, *CODECS)
 
 
 class CodecChoice:
-    def __init__(self, channel: Channel, download: str, upload: str) -> None:
-        self._channel, self._download, self._upload = channel, download, upload
-        self._level: str | None = None  # of `auto`; None until the links have been measured
-        self._hardest = NONE
+    def __init__(self, grid: TimedGrid, channel: Channel, download: str, upload: str) -> None:
+        self._grid, self._channel, self._codecs = grid, channel, (download, upload)
+        #: The arrays that the sites' optimisers train. `auto` rounds no others.
+        self.declared: frozenset[str] = frozenset()
+        self._level = self._hardest = NONE  # of `auto`
+        self._coding_s: float | None = None  # to encode and decode one byte of a model
         self.apply(last_round=False)
 
     @property
     def used(self) -> str:
         """The upload codec, or the coarsest that `auto` has taken."""
-        return self._hardest if self._upload == AUTO else self._upload
+        return self._hardest if self._codecs[1] == AUTO else self._codecs[1]
+
+    def _auto(self, level: str) -> Compression:
+        return Compression(level, True, self.declared) if self.declared else Compression()
 
     def apply(self, last_round: bool, coarsest: str = _LEVELS[-1]) -> None:
         """Set the channel. The last round's rounding is never made up for, so it is fine."""
-        level = min(
-            self._level or NONE, coarsest, _LEVELS[1 if last_round else -1], key=_LEVELS.index
-        )
-        self._hardest = max(self._hardest, level, key=_LEVELS.index)
-        download, upload = (
-            Compression(level, careful=True) if name == AUTO else Compression(name)
-            for name in (self._download, self._upload)
-        )
-        undecided = self._level is None and AUTO in (self._download, self._upload)
-        self._channel.use(download, upload, hold=undecided and not last_round)
+        limit = _LEVELS[1 if last_round else -1]
+        auto = self._auto(min(self._level, coarsest, limit, key=_LEVELS.index))
+        self._hardest = max(self._hardest, auto.codec, key=_LEVELS.index)
+        self._channel.use(*(auto if name == AUTO else Compression(name) for name in self._codecs))
 
     def revise(self, costs: Collection[tuple[float, float]]) -> bool:
         """Choose for `auto`, and return whether the choice changed.
@@ -46,24 +44,34 @@ class CodecChoice:
         `costs` has, for each client that is waited for, the seconds of a task without its
         transfers, and the seconds that each byte of the model adds.
         """
-        if AUTO not in (self._download, self._upload) or not costs:
+        if AUTO not in self._codecs or not (costs and self.declared):
             return False
-        sizes = {level: self._channel.upload_bytes(Compression(level)) for level in _LEVELS}
-        coding_s = 4 * sizes[NONE] / CODING_BYTES_PER_S
+        if self._coding_s is None:
+            self._coding_s = min(_time_coding(self._grid) for _ in range(3))
+        coded_bytes = sum(a.nbytes for n, a in self._channel.model.items() if n in self.declared)
+        coding_s = 2 * coded_bytes * self._coding_s
 
         def round_s(level: str) -> float:
-            longest_s = max(fixed_s + byte_s * sizes[level] for fixed_s, byte_s in costs)
-            return longest_s + coding_s * (level != NONE)
+            size = self._channel.upload_bytes(self._auto(level))
+            return max(s + byte_s * size for s, byte_s in costs) + coding_s * (level != NONE)
 
-        best_s = min(map(round_s, _LEVELS))
-        slack_s = {level: max(LEAST_SAVING_SHARE * best_s, LEAST_SAVING_S) for level in _LEVELS}
-        slack_s[NONE] = max(slack_s[NONE], LEAST_FIRST_SAVING_S)
-        before = self._level or NONE
-        self._level = next(level for level in _LEVELS if round_s(level) <= best_s + slack_s[level])
+        best_s, before = min(map(round_s, _LEVELS)), self._level
+        most_s = best_s + max(LEAST_SAVING_SHARE * best_s, LEAST_SAVING_S)
+        self._level = next(level for level in _LEVELS if round_s(level) <= most_s)
         return self._level != before
 
     def state(self) -> dict[str, Any]:
-        return {"level": self._level, "hardest": self._hardest}
+        return {"level": self._level, "hardest": self._hardest, "declared": sorted(self.declared)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._level, self._hardest = state.get("level"), state.get("hardest", NONE)
+        self._level, self._hardest = state.get("level") or NONE, state.get("hardest", NONE)
+        self.declared = frozenset(state.get("declared", ()))
+
+
+def _time_coding(grid: TimedGrid) -> float:
+    """The seconds, on the grid's clock, to encode and decode each byte of a sample."""
+    old, change = np.random.default_rng(0).standard_normal((2, 512, 512), np.float32)
+    codec, base, began_s = Compression(_LEVELS[-1], careful=True), {"w": old}, grid.now()
+    changes.unpack(codec, changes.pack(codec, base, {"w": old + change / 10}), base)
+    grid.charge_codec(2 * old.nbytes)
+    return (grid.now() - began_s) / old.nbytes

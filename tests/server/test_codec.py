@@ -5,11 +5,13 @@ import weakref
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flclient.codec_mod import codec_mod
+from flclient.held_update import RESIDUAL
 from flclient.mod import hybridflow_mod
 from flcommon import arrays
 from flcommon.codecs import ALLOWED_KEY, CODECS, Compression, changes, find_codec
@@ -17,6 +19,8 @@ from flcommon.codecs.header import CHANGE, HEADER
 from flcommon.records import from_record, to_record
 from flserver.dispatch.channel import Channel
 from flserver.errors import RunError
+from flserver.methods.composed import Composed
+from flserver.planning.compression import CodecChoice
 from netsim.fixed_grid import FixedGrid, FixedSite
 from tests.support.scripted import Client, ScriptedGrid, fresh_context, run, train_with
 
@@ -201,6 +205,66 @@ def test_a_users_codec_serves_one_direction_at_the_sites_that_list_it(monkeypatc
         np.abs(goal) > np.abs(goal).max() / 2
     ).sum()
     assert np.abs(from_record(outcome.arrays)["w"] - goal).mean() < 0.1
+
+
+def test_only_the_listed_arrays_are_rounded_and_the_estimate_knows_it():
+    base = {name: normal(4096, seed=seed) for seed, name in enumerate(["0", "w", "control"])}
+    model = {name: array + normal(4096, seed=9) / 10 for name, array in base.items()}
+    compression = Compression("int8", only=frozenset({"0", "w"}))
+    back, share = round_trip(compression, base, model)
+    assert [name for name in model if np.array_equal(back[name], model[name])] == ["control"]
+    expected = changes.expected_size(compression, base) / arrays.size_bytes(base)
+    assert share == pytest.approx(expected, rel=0.01) and expected == pytest.approx(0.5, rel=0.01)
+
+
+def test_auto_rounds_nothing_until_the_sites_declare_arrays_and_then_only_those():
+    grid, channel, slow_link = ScriptedGrid(), Channel(lambda _: None), [(1.0, 1e-3)]
+    choice, context = CodecChoice(grid, channel, "auto", "auto"), fresh_context()
+    base = {"w": normal(64, 64), "control": normal(64, 64, seed=1)}
+    trained = {name: array + normal(64, 64, seed=2) / 10 for name, array in base.items()}
+    channel.publish(base)
+
+    def app(task, _):
+        return Message(RecordDict({"arrays": to_record(trained)}), reply_to=task)
+
+    def exact_arrays():
+        choice.revise(slow_link)
+        choice.apply(last_round=False)
+        channel.load("a", content := RecordDict(), "arrays")
+        reply = codec_mod(Message(content, 2, "train"), context, app)
+        back, _ = channel.read("a", reply.content, "arrays", base, list(base))
+        return [name for name in base if np.array_equal(back[name], trained[name])]
+
+    assert (exact_arrays(), choice.used) == (["w", "control"], "none")
+    choice.declared = frozenset({"w"})
+    assert (exact_arrays(), choice.used) == (["control"], "int4")
+    resumed = CodecChoice(grid, channel, "auto", "auto")
+    resumed.restore(choice.state())
+    assert resumed.declared == {"w"}
+
+
+def test_auto_declines_where_coding_takes_longer_than_it_saves():
+    def chosen(coding_bytes_per_s):
+        grid, channel = ScriptedGrid(), Channel(lambda _: None)
+        grid.charge_codec = lambda size: grid.wait(size / coding_bytes_per_s)
+        channel.publish({"w": normal(1000, 1000)})
+        choice = CodecChoice(grid, channel, "auto", "auto")
+        choice.declared = frozenset({"w"})
+        return choice.revise([(1.0, 1e-7)])
+
+    assert chosen(1e9) and not chosen(2e7)
+
+
+class DropsOddRounds(Composed):
+    def receive(self, update, round_):
+        return round_.number % 2 == 0 and super().receive(update, round_)
+
+
+def test_a_site_keeps_its_residual_only_if_its_upload_was_merged():
+    client, kept = Client(), []
+    client.tamper = lambda *_: kept.append(RESIDUAL in client.context.state)
+    run(ScriptedGrid(a=client), f"{__name__}:DropsOddRounds", codec="int4", rounds=5)
+    assert kept == [False, False, True, False, True]
 
 
 def test_unnamed_vectors_are_taken_for_buffers():
