@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
@@ -48,18 +47,10 @@ class Relay:
         self._listener = self._listen(listen) if listen else None
 
     def _listen(self, listen: str) -> grpc.Server:
-        listener = grpc.server(
-            ThreadPoolExecutor(MAX_CALLS, "relay"),
-            [self._service.handler()],
-            options=connections.server_options(frames.SILENCE_S),
-            maximum_concurrent_rpcs=MAX_CALLS,
-        )
         own = relay_identity(self._identity) if self._identity else None
-        self.headers = [
-            (frames.RELAY_PORT_HEADER, str(connections.bind(listener, listen, own))),
-            (frames.RELAY_CERTIFICATE_HEADER, own.certificate if own else b""),
-        ]
-        listener.start()
+        handlers = [self._service.handler()]
+        listener, port = connections.listen(listen, own, handlers, MAX_CALLS, frames.SILENCE_S)
+        self.headers = Peer.headers(port, own.certificate if own else b"")
         return listener
 
     def close(self) -> None:

@@ -1,5 +1,9 @@
 """The two ends of a gRPC connection, with mutual TLS or without."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
 import grpc
 
 from flcommon import frames
@@ -28,9 +32,18 @@ def dial(address: str, identity: Identity | None, certified_as: str = "") -> grp
     return grpc.secure_channel(address, credentials, [*_CALLER_OPTIONS, *name])
 
 
-def server_options(silence_s: float) -> list[tuple[str, int]]:
-    """Ping a caller that is silent: gRPC answers even while the app holds the GIL."""
-    return [
+def listen(
+    address: str,
+    identity: Identity | None,
+    handlers: Sequence[grpc.GenericRpcHandler],
+    max_calls: int,
+    silence_s: float,
+) -> tuple[grpc.Server, int]:
+    """A running server on HOST:PORT, and its port.
+
+    It pings a caller that is silent: gRPC answers even while the app holds the GIL.
+    """
+    options = [
         *frames.GRPC_OPTIONS,
         ("grpc.so_reuseport", 0),
         ("grpc.keepalive_time_ms", round(2000 * silence_s / frames.HEARTBEATS)),
@@ -40,21 +53,24 @@ def server_options(silence_s: float) -> list[tuple[str, int]]:
         # Or a NAT would forget a child's connection between transfers.
         ("grpc.keepalive_permit_without_calls", 1),
     ]
-
-
-def bind(server: grpc.Server, listen: str, identity: Identity | None) -> int:
-    """Listen on HOST:PORT, and return the port."""
+    threads = ThreadPoolExecutor(max_calls, "call")
+    server = grpc.server(threads, handlers, options=options, maximum_concurrent_rpcs=max_calls)
     try:
         if identity is None:
-            return int(server.add_insecure_port(listen))
-        credentials = grpc.ssl_server_credentials(
-            [(identity.private_key, identity.certificate)],
-            identity.authority,
-            require_client_auth=True,
-        )
-        return int(server.add_secure_port(listen, credentials))
+            port = server.add_insecure_port(address)
+        else:
+            own = [(identity.private_key, identity.certificate)]
+            keys = grpc.ssl_server_credentials(own, identity.authority, require_client_auth=True)
+            port = server.add_secure_port(address, keys)
     except RuntimeError as error:
-        raise InputError(f"cannot listen on {listen}: in use, or not this machine's") from error
+        raise InputError(f"cannot listen on {address}: in use, or not this machine's") from error
+    server.start()
+    return server, port
+
+
+def caller_address(call: grpc.ServicerContext) -> str:
+    """The IP address in gRPC's `ipv4:10.0.0.2:5000` or `ipv6:%5B::1%5D:5000`."""
+    return unquote(call.peer().partition(":")[2]).rpartition(":")[0].strip("[]")
 
 
 def check_caller(identity: Identity | None, name: str, call: grpc.ServicerContext) -> None:

@@ -1,5 +1,6 @@
 """Who is at each end of a stream: site names and certificates."""
 
+import logging
 import re
 import ssl
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from hybridflow_utils.errors import InputError
 from sdn_protocol.keys import require_protection
+
+log = logging.getLogger(__name__)
 
 AUTHORITY = "ca.crt"
 CERTIFICATE = "tls.crt"
@@ -92,3 +95,22 @@ def read_revoked(keys: Path) -> frozenset[str]:
         return frozenset()
     except (OSError, UnicodeError, InputError) as error:
         raise InputError(f"{path} must list site names, one a line, in UTF-8: {error}") from error
+
+
+class RevokedSites:
+    """A running server's `read_revoked`. Only at the start is a damaged file an error."""
+
+    def __init__(self, keys: Path | None) -> None:
+        self._keys, self._fault = keys, ""
+        self._names = read_revoked(keys) if keys else frozenset()
+
+    def read(self) -> frozenset[str]:
+        """The list as it is now; the last good one while the file is damaged."""
+        try:
+            if self._keys:
+                self._names, self._fault = read_revoked(self._keys), ""
+        except InputError as error:
+            if str(error) != self._fault:
+                self._fault = str(error)
+                log.error("the list of revoked sites stays as it was: %s", error)
+        return self._names

@@ -1,5 +1,6 @@
 """Everything that a grid of our own needs from Flower's internals, kept in one file."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -135,6 +136,12 @@ def is_legacy(app: ClientApp) -> bool:
 def lacks_handler(reason: str) -> bool:
     """Whether an error reply says that the app has no function for the message's type."""
     return "function registered with name" in reason
+
+
+def download_s(idle_s: float, pushed_s: float, downloaded_s: float) -> float:
+    """A download's time from a SuperNode's first poll after the push, given when it last polled."""
+    polls = math.ceil((pushed_s - idle_s) / SUPERNODE_POLL_S)
+    return downloaded_s - (idle_s + max(polls, 0) * SUPERNODE_POLL_S)
 
 
 class Runtime:

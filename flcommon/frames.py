@@ -14,8 +14,6 @@ METHOD = "Join"
 #: The caller's name; a random id of its session; and, once it has been welcomed to that session,
 #: how many bytes of it have reached the caller.
 NAME_HEADER, SESSION_HEADER, RECEIVED_HEADER = "site", "session", "received"
-#: From a site that accepts other sites: its port, and the certificate that it shows them.
-RELAY_PORT_HEADER, RELAY_CERTIFICATE_HEADER = "relay-port", "relay-certificate-bin"
 Headers = list[tuple[str, str | bytes]]
 
 CHUNK_BYTES = 256 * 2**10

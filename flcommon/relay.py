@@ -1,9 +1,13 @@
 """What the server tells a site of its part in a relayed transfer. No I/O."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from flcommon.frames import Headers
+from hybridflow_utils.errors import InputError
 
 #: The entry that holds an order. Its config record stands where the relayed arrays belong.
 ORDER = "hybridflow.relay"
@@ -12,12 +16,18 @@ ARRAYS, HASHES = "arrays", "hashes"
 HASH_BYTES = 32
 #: The type of the tasks that ask for a summand. They never reach the app.
 SUM_TASK = "query.hybridflow_sum"
+_PORT_HEADER, _CERTIFICATE_HEADER = "relay-port", "relay-certificate-bin"
 
 #: A transfer may always lag by this much, and by `HOP_GRACE_S` more for each relay above a site,
 #: so that the site nearest to a fault goes direct first, and those below it need not.
 GRACE_S, HOP_GRACE_S = 2.0, 0.3
 #: Its pieces may come this many times more slowly than was forecast.
 SLOWDOWN = 2
+
+
+def patience_s(expected_s: float) -> float:
+    """When the last piece of a transfer with this forecast is overdue."""
+    return GRACE_S + (1 + SLOWDOWN) * expected_s
 
 
 def has_order(task: Message) -> bool:
@@ -31,6 +41,22 @@ class Peer(BaseModel, frozen=True):
     address: str
     #: The one certificate that it may show, as PEM; empty without TLS.
     certificate: str
+
+    @staticmethod
+    def headers(port: int, certificate: bytes) -> Headers:
+        """How a site says that it listens. It names no host, so it cannot name a third party."""
+        return [(_PORT_HEADER, str(port)), (_CERTIFICATE_HEADER, certificate)]
+
+    @classmethod
+    def from_headers(cls, name: str, ip_address: str, headers: Mapping[str, Any]) -> Self | None:
+        """The site that calls from `ip_address`, if it listens. Raises `InputError`."""
+        if (port := headers.get(_PORT_HEADER)) is None:
+            return None
+        if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+            raise InputError("its relay port is not a port")
+        host = f"[{ip_address}]" if ":" in ip_address else ip_address
+        certificate = headers.get(_CERTIFICATE_HEADER, b"").decode("ascii", "ignore")
+        return cls(name=name, address=f"{host}:{port}", certificate=certificate)
 
 
 class Branch(BaseModel, frozen=True):

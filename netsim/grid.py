@@ -16,10 +16,10 @@ from flclient.workloads.workload import Workload
 from flcommon import flower_internals
 from flcommon.codecs.header import asks_for_held_update, is_coded
 from flcommon.records import array_bytes, from_array
-from flcommon.relay import GRACE_S, SLOWDOWN
+from flcommon.relay import patience_s
 from flcommon.summand import SUMMAND
+from flcommon.trees import prune
 from flserver.grids.base import Route, Site, Sum, TimedGrid, Timing
-from flserver.grids.trees import prune
 from mininet_topos.events import ClientChange, Timeline
 from netsim.workers import Result, Workers
 from sdn_protocol.messages import Tree
@@ -129,7 +129,7 @@ class VirtualGrid(TimedGrid):
                 keys[name] = _id(task) + _SHARED
         if keys:
             size = self._on_wire(array_bytes(shared))
-            self._network.send_down(keys, _trees(route, keys), size, _patience_s(route))
+            self._network.send_down(keys, _trees(route, keys), size, patience_s(route.expected_s))
         return ids
 
     def add_up(
@@ -152,7 +152,9 @@ class VirtualGrid(TimedGrid):
         if route and added:
             names = {client.site.name for client in added.values()}
             self._network.send_up(_SUM, _trees(route, names), size)
-            relayed = not carry([_SUM], _patience_s(route), lambda: len(holders()) == len(added))
+            relayed = not carry(
+                [_SUM], patience_s(route.expected_s), lambda: len(holders()) == len(added)
+            )
             self._relay_faults += not relayed
         if not relayed:
             added = holders()
@@ -326,11 +328,6 @@ def _array_bytes(message: Message) -> int:
 
 def _trees(route: Route, members: Collection[str]) -> list[Tree]:
     return [Tree(share=t.share, parents=prune(t.parents, members, members)) for t in route.trees]
-
-
-def _patience_s(route: Route) -> float:
-    """When a transfer on trees goes direct."""
-    return GRACE_S + (1 + SLOWDOWN) * route.expected_s
 
 
 def _id(task: _Task) -> str:

@@ -1,7 +1,8 @@
 """What the round loop needs from a transport beyond Flower's `Grid`."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -151,13 +152,16 @@ class TimedGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        waiting = set(self.push_messages(messages))
-        deadline = self.now() + (float("inf") if timeout is None else timeout)
-        replies: list[Message] = []
-        while waiting and self.now() < deadline:
-            self.wait(min(1.0, deadline - self.now()))
-            replies += self.pull_messages(waiting)
-            waiting -= {reply.metadata.reply_to_message_id for reply in replies}
+        return list(self.receive(self.push_messages(messages), timeout))
+
+    def receive(self, message_ids: Iterable[str], timeout_s: float | None) -> Iterator[Message]:
+        """These tasks' replies as they come. Tasks that outlast `timeout_s` are abandoned."""
+        waiting = set(message_ids)
+        until_s = self.now() + (math.inf if timeout_s is None else timeout_s)
+        while waiting and self.now() < until_s:
+            self.wait(min(1.0, until_s - self.now()))
+            for reply in list(self.pull_messages(waiting)):
+                waiting.discard(reply.metadata.reply_to_message_id)
+                yield reply
         for message_id in waiting:
             self.abandon(message_id)
-        return replies

@@ -7,6 +7,7 @@ from typing import Self
 
 from flwr.app import Message
 
+from flcommon import flower_internals
 from flserver.grids.base import TimedGrid, Timing
 
 #: A stock strategy never asks for its tasks' times, so only the latest are kept.
@@ -19,6 +20,7 @@ class MailboxGrid(TimedGrid):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._news = threading.Event()
+        self._closed = threading.Event()
         #: The node id of each task whose reply is wanted.
         self._awaited: dict[str, int] = {}
         self._replies: dict[str, Message] = {}
@@ -48,6 +50,9 @@ class MailboxGrid(TimedGrid):
             self._awaited.pop(message_id, None)
             self._replies.pop(message_id, None)
             self._timings.pop(message_id, None)
+
+    def _lose(self, task: Message, reason: str) -> None:
+        self._deliver(flower_internals.lost_reply(task, reason))
 
     def _deliver(self, reply: Message, timing: Timing | None = None) -> None:
         """Keep a reply for the loop, unless its task was abandoned."""

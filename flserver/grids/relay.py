@@ -3,19 +3,19 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import grpc
 import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 
-from flcommon import flower_internals, frames, relay, wire
+from flcommon import flower_internals, frames, relay, trees, wire
 from flcommon.pieces import Download, PieceService, Upload
 from flcommon.records import from_array
 from flcommon.relay import Order, Peer
 from flcommon.summand import SUMMAND
-from flserver.grids import trees
+from flcommon.trees import Orders
 from flserver.grids.base import Route, Sum, TimedGrid
 from flserver.grids.task_tracker import TaskTracker
 
@@ -62,12 +62,10 @@ class Root:
         #: The tasks of the last relayed sum, its relays and its forecast.
         self._last_sum: tuple[frozenset[str], list[Member], float] = frozenset(), [], 0.0
 
-    def _orders(
-        self, route: Route, members: Mapping[str, Member], size_bytes: int
-    ) -> dict[str | None, Order]:
-        now_s = self._grid.now()
-        relays = {name: m.peer for name, m in members.items() if m.peer and m.relays(now_s)}
-        return trees.orders(route, members, relays, size_bytes)
+    def _orders(self, route: Route, members: Collection[Member], size_bytes: int) -> Orders:
+        relays = {m.name: m.peer for m in members if m.peer and m.relays(self._grid.now())}
+        names = [member.name for member in members]
+        return trees.orders(route.trees, route.expected_s, names, relays, size_bytes)
 
     def _suspend(self, members: Iterable[Member], expected_s: float, reason: str) -> None:
         now_s = self._grid.now()
@@ -81,50 +79,49 @@ class Root:
         self, messages: Sequence[Message], shared: ArrayRecord, route: Route, known: list[Member]
     ) -> list[Message]:
         """The messages to push: an order stands in for `shared` wherever it can be relayed."""
-        by_node = {member.node_id: member for member in known}
-        places: dict[str, tuple[int, str]] = {}
-        members: dict[str, Member] = {}
+        in_trees = {name for tree in route.trees for name in tree.parents}
+        by_node = {member.node_id: member for member in known if member.name in in_trees}
+        places: dict[Member, tuple[int, str]] = {}
         for index, message in enumerate(messages):
             member = by_node.pop(message.metadata.dst_node_id, None)
             key = next((k for k, record in message.content.items() if record is shared), None)
-            if member and key and any(member.name in tree.parents for tree in route.trees):
-                places[member.name], members[member.name] = (index, key), member
-        members = self._gather(members, route)
+            if member and key:
+                places[member] = index, key
+        members = self._gather(places, route)
         data, messages = [array.data for array in shared.values()], list(messages)
         if not (orders := self._orders(route, members, sum(map(len, data)))):
             return messages
-        download = _Source(orders, lambda parent: self._fell_back(members.get(parent), route))
+
+        def fell_back(parent: str) -> None:
+            self._grid.fallbacks += 1
+            culprits = [member for member in members if member.name == parent]
+            self._suspend(culprits, route.expected_s, "its child had to go direct")
+
+        download = _Source(orders, fell_back)
         download.fill(data)
         self._service.open(download)
         entries = {
             relay.ARRAYS: flower_internals.record_to_bytes(wire.strip(shared)),
             relay.HASHES: b"".join(hashlib.sha256(b"".join(p)).digest() for p in download.pieces),
         }
-        for name, member in members.items():
-            index, key = places[name]
-            content = RecordDict({**messages[index].content, key: orders[name].record(**entries)})
+        for member in members:
+            (index, key), order = places[member], orders[member.name]
+            content = RecordDict({**messages[index].content, key: order.record(**entries)})
             messages[index] = flower_internals.with_content(messages[index], content)
             member.download = download
         return messages
 
-    def _gather(self, members: Mapping[str, Member], route: Route) -> dict[str, Member]:
+    def _gather(self, members: Collection[Member], route: Route) -> list[Member]:
         """Those that can start together. An earlier task, such as an evaluation, is waited for.
 
         That costs nothing until the first site is free, and then no more than a faulty relay.
         """
-        grid, patience_s = self._grid, relay.GRACE_S + (1 + relay.SLOWDOWN) * route.expected_s
-        until_s = grid.now() + frames.SILENCE_S
-        while grid.now() < until_s and any(
-            m.connected() and m.tasks.sent for m in members.values()
-        ):
-            if any(member.free() for member in members.values()):
-                until_s = min(until_s, grid.now() + patience_s)
+        grid, until_s = self._grid, self._grid.now() + frames.SILENCE_S
+        while grid.now() < until_s and any(m.connected() and m.tasks.sent for m in members):
+            if any(member.free() for member in members):
+                until_s = min(until_s, grid.now() + relay.patience_s(route.expected_s))
             grid.wait(_WATCH_S)
-        return {name: member for name, member in members.items() if member.free()}
-
-    def _fell_back(self, culprit: Member | None, route: Route) -> None:
-        self._grid.fallbacks += 1
-        self._suspend([culprit] if culprit else [], route.expected_s, "its child had to go direct")
+        return [member for member in members if member.free()]
 
     def add_up(
         self, holders: Mapping[str, Member], like: np.ndarray, route: Route | None, timeout_s: float
@@ -134,12 +131,11 @@ class Root:
         if tasks & holders.keys():
             self._grid.fallbacks += 1
             self._suspend(relays, expected_s, "a sum that it carried was wrong")
-        members = {member.name: member for member in holders.values()}
-        if not (route and all(member.free() for member in members.values())):
+        members = holders.values()
+        are_free = all(member.free() for member in members)
+        if not (route and are_free and (orders := self._orders(route, members, like.nbytes))):
             return self._add_direct(holders, like, timeout_s)
-        if not (orders := self._orders(route, members, like.nbytes)):
-            return self._add_direct(holders, like, timeout_s)
-        relays = [m for n, m in members.items() if any(b.children for b in orders[n].branches)]
+        relays = [m for m in members if any(branch.children for branch in orders[m.name].branches)]
         upload = Upload(orders[None], np.zeros(like.size, like.dtype))
         if not (fault := self._add_relayed(upload, holders, orders)):
             self._last_sum = frozenset(holders), relays, route.expected_s
@@ -156,11 +152,10 @@ class Root:
     def _ask(self, member: Member, task_id: str, order: Order) -> str:
         record = order.model_copy(update={"summand_of": task_id}).record()
         task = Message(RecordDict({SUMMAND: record}), member.node_id, relay.SUM_TASK)
-        (message_id,) = self._grid.push_messages([task])
-        return message_id
+        return next(iter(self._grid.push_messages([task])))
 
     def _add_relayed(
-        self, upload: Upload, holders: Mapping[str, Member], orders: Mapping[str | None, Order]
+        self, upload: Upload, holders: Mapping[str, Member], orders: Orders
     ) -> tuple[str, list[Member]] | None:
         """Fill `upload`, or say what kept it from being filled, and who may be the cause."""
         grid, began_s = self._grid, self._grid.now()
@@ -177,7 +172,8 @@ class Root:
                     return None
                 if gone := [member for member in asked.values() if not member.connected()]:
                     return f"{gone[0].name} lost its connection", gone
-                due_s = min(upload.order.due_s(*place) for place in _awaited(upload))
+                lacking = upload.unfinished() or [0]  # With none, only replies are still due.
+                due_s = min(upload.order.due_s(tree, upload.ready[tree]) for tree in lacking)
                 if grid.now() > began_s + due_s:
                     return "the relays are too slow", [asked[silent] for silent in waiting]
                 grid.wait(_WATCH_S)
@@ -187,37 +183,22 @@ class Root:
                 grid.abandon(message_id)
 
     def _add_direct(self, holders: Mapping[str, Member], like: np.ndarray, timeout_s: float) -> Sum:
-        grid, deadline_s = self._grid, self._grid.now() + timeout_s
         order = Order(transfer="", size_bytes=like.nbytes, piece_bytes=1)
         asked = {self._ask(member, task_id, order): task_id for task_id, member in holders.items()}
-        waiting, total, added = set(asked), np.zeros(like.size, like.dtype), set()
-        while waiting and grid.now() < deadline_s:
-            grid.wait(deadline_s - grid.now())
-            for reply in grid.pull_messages(waiting):
-                waiting.remove(answered := reply.metadata.reply_to_message_id)
-                try:
-                    total += _summand(reply, total)
-                    added.add(asked[answered])
-                except ValueError as error:
-                    log.warning("%s sent no summand: %s", holders[asked[answered]].name, error)
-        for message_id in asked:
-            grid.abandon(message_id)
+        total, added = np.zeros(like.size, like.dtype), set()
+        for reply in self._grid.receive(asked, timeout_s):
+            task_id = asked[reply.metadata.reply_to_message_id]
+            try:
+                if reply.has_error():
+                    raise ValueError(reply.error.reason)
+                values = from_array(reply.content.array_records[SUMMAND][SUMMAND])
+                if (values.shape, values.dtype) != (total.shape, total.dtype):
+                    raise ValueError("it has another size or type")
+                total += values
+                added.add(task_id)
+            except (KeyError, ValueError) as error:
+                log.warning("%s sent no summand: %r", holders[task_id].name, error)
         return Sum(total, frozenset(added), relayed=False)
-
-
-def _awaited(upload: Upload) -> list[tuple[int, int]]:
-    """The next piece of each unfinished tree; or else the end of the first tree."""
-    return [(tree, upload.ready[tree]) for tree in upload.unfinished() or [0]]
-
-
-def _summand(reply: Message, like: np.ndarray) -> np.ndarray:
-    if reply.has_error():
-        raise ValueError(reply.error.reason)
-    array = reply.content.array_records.get(SUMMAND, ArrayRecord()).get(SUMMAND)
-    values = None if array is None else from_array(array)
-    if values is None or (values.shape, values.dtype) != (like.shape, like.dtype):
-        raise ValueError("it is missing, or has another size or type")
-    return values
 
 
 class _Source(Download):
@@ -227,9 +208,7 @@ class _Source(Download):
     itself kept waiting.
     """
 
-    def __init__(
-        self, orders: Mapping[str | None, Order], on_fallback: Callable[[str], None]
-    ) -> None:
+    def __init__(self, orders: Orders, on_fallback: Callable[[str], None]) -> None:
         everyone = {"children": [name for name in orders if name]}
         branches = [branch.model_copy(update=everyone) for branch in orders[None].branches]
         super().__init__(orders[None].model_copy(update={"branches": branches}))

@@ -3,19 +3,16 @@
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
 
 import grpc
 import numpy as np
 from flwr.app import ArrayRecord, Message
 
 from flcommon import connections, flower_internals, frames, wire
-from flcommon.credentials import read_identity, read_revoked
+from flcommon.credentials import RevokedSites, read_identity
 from flcommon.flower_internals import WireError
 from flcommon.frames import Kind
 from flcommon.padding import padded
@@ -52,6 +49,12 @@ class _Session(Member):
     #: Without a call: how much longer the site is waited for.
     wait_s: float = 0.0
 
+    def hang_up(self) -> None:
+        if self.call:
+            self.call.cancel()
+        self.call = None
+        self.stream.disconnect()
+
 
 class StreamGrid(MailboxGrid):
     """Serves sites that run `flclient.stream.serve`, from now until `close`.
@@ -75,25 +78,19 @@ class StreamGrid(MailboxGrid):
         self._identity = read_identity(listen, keys, insecure)
         flower_internals.claim_identity()
         self._silence_s, self._heartbeat_s = silence_s, silence_s / frames.HEARTBEATS
-        self._keys, self._revoked_fault = keys, ""
-        self._revoked = read_revoked(keys) if keys else frozenset()
+        self._revoked = RevokedSites(keys)
         self._sessions: dict[int, _Session] = {}
         self._node_ids = itertools.count(2)
-        self._closed, self._goodbye = threading.Event(), False
+        self._goodbye = False
         self._left = threading.Condition(self._lock)
         join = grpc.stream_stream_rpc_method_handler(self._join)
         streams = grpc.method_handlers_generic_handler(frames.SERVICE, {frames.METHOD: join})
         pieces = PieceService(self._check_site, on_added=self._news.set)
         self._root = Root(self, pieces)
-        self._server = grpc.server(
-            ThreadPoolExecutor(_MAX_CALLS, "stream"),
-            [streams, pieces.handler()],
-            options=connections.server_options(silence_s),
-            maximum_concurrent_rpcs=_MAX_CALLS,
+        self._server, port = connections.listen(
+            listen, self._identity, [streams, pieces.handler()], _MAX_CALLS, silence_s
         )
-        port = connections.bind(self._server, listen, self._identity)
         self.address = f"{listen.rpartition(':')[0]}:{port}"
-        self._server.start()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -157,7 +154,7 @@ class StreamGrid(MailboxGrid):
             if session := self._sessions.get(message.metadata.dst_node_id):
                 session.tasks.push(task, self.now())
             else:
-                self._deliver(flower_internals.lost_reply(message, "the site is not connected"))
+                self._lose(message, "the site is not connected")
         return task.id
 
     def abandon(self, message_id: str) -> None:
@@ -169,32 +166,28 @@ class StreamGrid(MailboxGrid):
     def _join(self, incoming: Iterator[bytes], call: grpc.ServicerContext) -> Iterator[bytes]:
         """Serve one connection: this thread writes, and another reads."""
         headers = dict(call.invocation_metadata())
-        site = Site(headers.get(frames.NAME_HEADER, ""), _peer_address(call.peer()))
+        site = Site(headers.get(frames.NAME_HEADER, ""), connections.caller_address(call))
         received = headers.get(frames.RECEIVED_HEADER, "")
         try:
             self._check_site(site.name, call)
-            peer = _relay_peer(site, headers)
+            peer = Peer.from_headers(site.name, site.address, headers)
             if received and not (received.isdecimal() and len(received) <= 20):
                 raise InputError("its position in the stream is not a number")
-            session = self._session_of(site, headers.get(frames.SESSION_HEADER, ""), bool(received))
+            with self._lock:
+                session = self._session_of(site, headers.get(frames.SESSION_HEADER, ""), received)
+                outgoing = session.stream.connect(int(received or 0), self._heartbeat_s)
+                if session.call:
+                    session.call.cancel()
+                session.call, session.site, session.heard_s = call, site, self.now()
+                session.peer = peer
+                welcome = frames.Welcome(self._silence_s, session.stream.received)
         except InputError as error:
             log.warning("refused a site at %s: %s", site.address, error)
             call.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-        if session is None:
-            call.abort(grpc.StatusCode.NOT_FOUND, "no such session")
-            return
-        with self._lock:
-            if session.node_id not in self._sessions:
-                return
-            try:
-                outgoing = session.stream.connect(int(received or 0), self._heartbeat_s)
-            except WireError as error:  # A call that the site has given up can arrive late.
-                call.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
-            if session.call:
-                session.call.cancel()
-            session.call, session.site, session.heard_s = call, site, self.now()
-            session.peer = peer
-            welcome = frames.Welcome(self._silence_s, session.stream.received)
+        except LookupError as error:
+            call.abort(grpc.StatusCode.NOT_FOUND, str(error))
+        except WireError as error:  # A call that the site has given up can arrive late.
+            call.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
         reader = threading.Thread(target=self._read, args=(session, call, incoming), daemon=True)
         reader.start()
         yield welcome.frame()
@@ -203,41 +196,28 @@ class StreamGrid(MailboxGrid):
 
     def _check_site(self, name: str, call: grpc.ServicerContext) -> None:
         connections.check_caller(self._identity, name, call)
-        if name in self._read_revoked():
+        if name in self._revoked.read():
             raise InputError(f"{name} is revoked")
 
-    def _read_revoked(self) -> frozenset[str]:
-        """The list as it is now; the last good one while the file is damaged."""
-        try:
-            if self._keys:
-                self._revoked, self._revoked_fault = read_revoked(self._keys), ""
-        except InputError as error:
-            if str(error) != self._revoked_fault:
-                self._revoked_fault = str(error)
-                log.error("the list of revoked sites stays as it was: %s", error)
-        return self._revoked
-
-    def _session_of(self, site: Site, session_id: str, resuming: bool) -> _Session | None:
-        """The caller's session, which may be new. None if the one that it resumes is over."""
-        with self._lock:
-            old = next((s for s in self._sessions.values() if s.site.name == site.name), None)
-            if old and old.id == session_id:
-                return old
-            if old and resuming:
-                raise InputError(f"another client joined as {site.name}, from {old.site.address}")
-            if resuming:
-                return None
-            if old:
-                self._remove(old, f"a new process joined as {site.name}, from {site.address}")
-            if len(self._sessions) >= MAX_CLIENTS:
-                raise InputError(f"the server has its limit of {MAX_CLIENTS} sites")
-            node_id, stream = next(self._node_ids), ResumableStream()
-            tasks = TaskTracker(stream.send)
-            session = _Session(site.name, node_id, tasks, id=session_id, site=site, stream=stream)
-            session.wait_s = self._silence_s
-            self._sessions[session.node_id] = session
-            if self._goodbye:
-                session.stream.close(frames.goodbye())
+    def _session_of(self, site: Site, session_id: str, received: str) -> _Session:
+        """The caller's session, which may be new. `LookupError` if it resumes one that is over."""
+        old = next((s for s in self._sessions.values() if s.name == site.name), None)
+        if old and old.id == session_id:
+            return old
+        if old and received:
+            raise InputError(f"another client joined as {site.name}, from {old.site.address}")
+        if received:
+            raise LookupError("no such session")
+        if old:
+            self._remove(old, f"a new process joined as {site.name}, from {site.address}")
+        if len(self._sessions) >= MAX_CLIENTS:
+            raise InputError(f"the server has its limit of {MAX_CLIENTS} sites")
+        node_id, stream = next(self._node_ids), ResumableStream()
+        session = self._sessions[node_id] = _Session(
+            site.name, node_id, TaskTracker(stream.send), id=session_id, site=site, stream=stream
+        )
+        if self._goodbye:
+            session.stream.close(frames.goodbye())
         log.info("%s joined from %s", site.name, site.address)
         self._news.set()
         return session
@@ -258,7 +238,11 @@ class StreamGrid(MailboxGrid):
         except grpc.RpcError:
             pass
         finally:
-            self._disconnect(session, call)
+            with self._lock:
+                if session.call is call:
+                    session.hang_up()
+                    session.wait_s = wait_s = self._wait_s(session)
+                    log.info("%s lost its connection; waiting %.0f s", session.name, wait_s)
 
     def _handle(self, session: _Session, kind: Kind, body: memoryview) -> None:
         if kind is Kind.GOODBYE:
@@ -270,25 +254,13 @@ class StreamGrid(MailboxGrid):
         for item in session.tasks.feed(session.stream.receive(body), session.heard_s):
             if isinstance(item, wire.Notice):
                 self.refused += 1
-                name = session.site.name
-                log.warning("refused a reply from %s, which holds no task %r", name, item.task_id)
+                log.warning("refused a reply from %s: no task %r", session.name, item.task_id)
                 continue
             reply, timing = item
             if reply.metadata.message_type != SUM_TASK:
                 session.answered = reply.metadata.reply_to_message_id
             session.download = None
             self._deliver(reply, timing)
-
-    def _disconnect(self, session: _Session, call: grpc.ServicerContext) -> None:
-        """Start to wait for a site whose connection has ended."""
-        with self._lock:
-            call.cancel()
-            if session.call is call:
-                session.call, session.wait_s = None, self._wait_s(session)
-                session.stream.disconnect()
-                log.info(
-                    "%s lost its connection; waiting %.0f s", session.site.name, session.wait_s
-                )
 
     def _wait_s(self, session: _Session) -> float:
         """The wait runs from the site's last frame, but leaves it time to call again."""
@@ -303,14 +275,11 @@ class StreamGrid(MailboxGrid):
             if self._sessions.pop(session.node_id, None) is None:
                 return
             if not self._closed.is_set():
-                log.warning("%s left: %s", session.site.name, reason)
+                log.warning("%s left: %s", session.name, reason)
             for task in [*session.tasks.sent.values(), *session.tasks.queued]:
-                self._deliver(flower_internals.lost_reply(task.message, reason))
+                self._lose(task.message, reason)
             session.tasks.queued.clear()
-            call, session.call = session.call, None
-            if call:
-                call.cancel()
-            session.stream.disconnect()
+            session.hang_up()
             self._left.notify_all()
         self._news.set()
 
@@ -318,29 +287,13 @@ class StreamGrid(MailboxGrid):
         """Remove the sites that stay away or are revoked."""
         step_s = min(_WATCH_S, self._heartbeat_s)
         while not self._closed.wait(step_s):
-            revoked = self._read_revoked()
+            revoked = self._revoked.read()
             with self._lock:
                 for session in list(self._sessions.values()):
-                    if session.site.name in revoked:
+                    if session.name in revoked:
                         self._remove(session, "it is revoked")
                     elif session.call is None:
-                        # Steps are counted, so that time in which the server stood still is not.
+                        # Count ticks, so that a paused server does not expire its sites.
                         session.wait_s -= step_s
                         if session.wait_s < 0:
                             self._remove(session, "it lost its connection, and did not come back")
-
-
-def _peer_address(peer: str) -> str:
-    """The IP address in gRPC's `ipv4:10.0.0.2:5000` or `ipv6:%5B::1%5D:5000`."""
-    return unquote(peer.partition(":")[2]).rpartition(":")[0].strip("[]")
-
-
-def _relay_peer(site: Site, headers: Mapping[str, Any]) -> Peer | None:
-    """A site names only its port, so that it cannot send other sites to a third party."""
-    if (port := headers.get(frames.RELAY_PORT_HEADER)) is None:
-        return None
-    if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
-        raise InputError("its relay port is not a port")
-    host = f"[{site.address}]" if ":" in site.address else site.address
-    certificate = headers.get(frames.RELAY_CERTIFICATE_HEADER, b"").decode("ascii", "ignore")
-    return Peer(name=site.name, address=f"{host}:{port}", certificate=certificate)

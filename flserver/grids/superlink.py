@@ -8,7 +8,6 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -54,20 +53,15 @@ class _Node:
 
 @dataclass(eq=False)
 class _Task:
-    """A task or a greeting that the SuperLink holds."""
+    """A task or a greeting, without its content."""
 
     message: Message
     node: _Node
-    pushed_s: float
-    greeting: bool
+    greeting: bool = False
+    pushed_s: float = 0.0
     check_s: float = 0.0
     downloaded_s: float | None = None
-
-
-def download_s(idle_s: float, pushed_s: float, downloaded_s: float) -> float:
-    """A download's time from the node's first poll after the push, given when it last polled."""
-    polls = math.ceil((pushed_s - idle_s) / flower_internals.SUPERNODE_POLL_S)
-    return downloaded_s - (idle_s + max(polls, 0) * flower_internals.SUPERNODE_POLL_S)
+    uploading: bool = False
 
 
 def _resolved(seconds: float) -> float | None:
@@ -77,8 +71,8 @@ def _resolved(seconds: float) -> float | None:
     return seconds if seconds > 0 else None
 
 
-def _spawn(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()
+def _spawn(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
 class SuperLinkGrid(MailboxGrid):
@@ -99,11 +93,9 @@ class SuperLinkGrid(MailboxGrid):
         self._nodes: dict[int, _Node] = {}
         #: By Flower's message id, which is known only after the push.
         self._tasks: dict[str, _Task] = {}
-        self._uploading: set[_Task] = set()
-        self._outbox: SimpleQueue[tuple[Message, RecordDict, bool] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[tuple[_Task, RecordDict] | None] = SimpleQueue()
         self._flattened: tuple[ArrayRecord, ArrayRecord] | None = None
         self._failure: Exception | None = None
-        self._closed = threading.Event()
         _spawn(self._push_all)
         _spawn(self._poll)
 
@@ -131,19 +123,22 @@ class SuperLinkGrid(MailboxGrid):
             }
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        task_ids = []
-        for message in messages:
-            task_id = flower_internals.stamp(message)
-            with self._lock:
-                self._awaited[task_id] = message.metadata.dst_node_id
-                node = self._nodes.get(message.metadata.dst_node_id)
-                if node and node.greeting_type is None:
-                    node.greeting_type = message.metadata.message_type
-                    self._push_greeting(message.metadata.dst_node_id, node.greeting_type)
-            content = envelope.pack(message.content, self._flatten)
-            self._outbox.put((flower_internals.with_content(message, RecordDict()), content, False))
-            task_ids.append(task_id)
-        return task_ids
+        return [self._queue(message) for message in messages]
+
+    def _queue(self, message: Message) -> str:
+        task_id, node_id = flower_internals.stamp(message), message.metadata.dst_node_id
+        content = envelope.pack(message.content, self._flatten)
+        with self._lock:
+            self._awaited[task_id] = node_id
+            if (node := self._nodes.get(node_id)) is None:
+                self._lose(message, "the SuperLink has no such node")
+                return task_id
+            if node.greeting_type is None:
+                node.greeting_type = message.metadata.message_type
+                self._greet(node_id, node)
+            task = _Task(flower_internals.with_content(message, RecordDict()), node)
+            self._outbox.put((task, content))
+        return task_id
 
     def abandon(self, message_id: str) -> None:
         """A node works in order, so it is free again when it answers a new greeting."""
@@ -162,26 +157,23 @@ class SuperLinkGrid(MailboxGrid):
         while (item := self._outbox.get()) and not self._closed.is_set():
             self._push(*item)
 
-    def _push(self, task: Message, content: RecordDict, greeting: bool) -> None:
-        about = task.metadata
+    def _push(self, task: _Task, content: RecordDict) -> None:
+        about = task.message.metadata
         message = Message(
             content, about.dst_node_id, about.message_type, ttl=about.ttl, group_id=about.group_id
         )
-        node = self._nodes.get(about.dst_node_id)
         try:
-            flower_id = next(iter(self._grid.push_messages([message])), "") if node else ""
+            flower_id = next(iter(self._grid.push_messages([message])), "")
         except Exception as error:
             log.warning("could not push a task to the SuperLink: %r", error)
             flower_id = ""
         with self._lock:
-            if node and flower_id and node is self._nodes.get(about.dst_node_id):
-                self._tasks[flower_id] = _Task(task, node, self.now(), greeting)
-            elif node and greeting:
-                node.greet_s = self.now() + GREETING_S / 10
+            if flower_id and task.node is self._nodes.get(about.dst_node_id):
+                self._tasks[flower_id], task.pushed_s = task, self.now()
+            elif task.greeting:
+                task.node.greet_s = self.now() + GREETING_S / 10
             else:
-                self._deliver(
-                    flower_internals.lost_reply(task, "the SuperLink did not take the task")
-                )
+                self._lose(task.message, "the SuperLink did not take the task")
 
     def _poll(self) -> None:
         answered_s = self.now() - NODE_POLL_S
@@ -199,54 +191,48 @@ class SuperLinkGrid(MailboxGrid):
                     return
                 self._closed.wait(NODE_POLL_S)
 
-    def _watch_tasks(self) -> None:
-        with self._lock:
-            tasks = dict(self._tasks)
-        if tasks:
-            self._watch_downloads(tasks)
-            self._watch_uploads(tasks)
-
     def _refresh_nodes(self) -> None:
         online = {info.node_id: info for info in self._grid.get_nodes()}
         with self._lock:
             for node_id, node in list(self._nodes.items()):
                 if node_id not in online or online[node_id].last_activated_at != node.activated:
-                    self._remove(node_id)
+                    del self._nodes[node_id]
+                    log.warning("%s left the SuperLink", node.name)
+                    # Its tasks are still asked about, since that makes the SuperLink delete them.
+                    for task in self._tasks.values():
+                        if task.node is node:
+                            self._lose(task.message, "its SuperNode left")
+                    self._news.set()
             for node_id, info in online.items():
                 if node_id not in self._nodes:
                     name = (info.name or "")[:64]
                     if not name or any(node.name == name for node in self._nodes.values()):
                         name = str(node_id)
                     self._nodes[node_id] = _Node(name, info.last_activated_at)
-                self._greet(node_id, self._nodes[node_id])
-
-    def _remove(self, node_id: int) -> None:
-        node = self._nodes.pop(node_id)
-        log.warning("%s left the SuperLink", node.name)
-        # Its tasks are still asked about, since that is what makes the SuperLink delete them.
-        for task in (*self._tasks.values(), *self._uploading):
-            if task.node is node:
-                self._deliver(flower_internals.lost_reply(task.message, "its SuperNode left"))
-        self._news.set()
+                node = self._nodes[node_id]
+                if node.address is None and self.now() >= node.greet_s:
+                    self._greet(node_id, node)
 
     def _greet(self, node_id: int, node: _Node) -> None:
-        if node.address is None and self.now() >= node.greet_s:
-            node.greet_s = math.inf
-            self._push_greeting(node_id, node.greeting_type or MessageType.TRAIN)
-
-    def _push_greeting(self, node_id: int, message_type: str) -> None:
         """Ask the mod for the node's address."""
         content = RecordDict({envelope.ENVELOPE: ConfigRecord({"server": self._server_address})})
+        message_type = node.greeting_type or MessageType.TRAIN
         greeting = Message(RecordDict(), node_id, message_type, ttl=GREETING_S)
-        self._outbox.put((greeting, content, True))
+        node.greet_s = math.inf
+        self._outbox.put((_Task(greeting, node, greeting=True), content))
 
-    def _watch_downloads(self, tasks: dict[str, _Task]) -> None:
+    def _watch_tasks(self) -> None:
+        with self._lock:
+            tasks = {key: task for key, task in self._tasks.items() if not task.uploading}
         for flower_id, task in tasks.items():
             if self._runtime and not task.greeting and self.now() >= task.check_s:
                 # Long downloads are asked about less often, at a cost of 2% of their time.
                 task.check_s = self.now() + (self.now() - task.pushed_s) / 50
                 if self._runtime.downloaded(flower_id):
                     task.downloaded_s, task.check_s = self.now(), math.inf
+        for flower_id, fetch in (self._uploads(list(tasks)) if tasks else {}).items():
+            tasks[flower_id].uploading = True
+            _spawn(self._receive, flower_id, fetch, self.now())
 
     def _uploads(self, flower_ids: list[str]) -> dict[str, Callable[[], Message]]:
         """By task: a function that waits for the reply, if that has begun to arrive."""
@@ -259,48 +245,38 @@ class SuperLinkGrid(MailboxGrid):
             # One task that has expired, or whose node is unregistered, fails the whole request.
             if len(flower_ids) > 1:
                 return {k: v for one in flower_ids for k, v in self._uploads([one]).items()}
-            failure: Future[Message] = Future()
-            failure.set_exception(LookupError(f"the SuperLink has lost the task: {error!r}"))
-            return {flower_ids[0]: failure.result}
-
-    def _watch_uploads(self, tasks: dict[str, _Task]) -> None:
-        for flower_id, fetch in self._uploads(list(tasks)).items():
             with self._lock:
-                if task := self._tasks.pop(flower_id, None):
-                    self._uploading.add(task)
-            if task:
-                _spawn(partial(self._receive, task, fetch, self.now()))
+                self._fail(self._tasks.pop(flower_ids[0]), f"the SuperLink lost a task: {error!r}")
+            return {}
 
-    def _receive(self, task: _Task, fetch: Callable[[], Message], started_s: float) -> None:
+    def _receive(self, flower_id: str, fetch: Callable[[], Message], started_s: float) -> None:
         """Wait for one upload. Whatever a node sends costs only its own task."""
+        task = self._tasks[flower_id]
         try:
             reply = fetch()
-            ended_s = self.now()
+            polled_s, task.node.idle_s = task.node.idle_s, self.now()
             if reply.has_error():
                 raise ValueError(reply.error.reason)
             if task.greeting:
                 self._admit(task.node, reply.content)
             else:
-                timing = self._time(task, reply.content, started_s, ended_s)
-                self._deliver(
-                    flower_internals.reply_to(task.message, envelope.unpack(reply.content)), timing
-                )
+                timing = self._time(task, reply.content, polled_s, started_s)
+                content = envelope.unpack(reply.content)
+                self._deliver(flower_internals.reply_to(task.message, content), timing)
         except Exception as error:
-            ended_s = self.now()
-            self._fail(task, error)
-        task.node.idle_s = ended_s
+            self._fail(task, str(error))
         with self._lock:
-            self._uploading.discard(task)
+            del self._tasks[flower_id]
 
-    def _time(self, task: _Task, content: RecordDict, started_s: float, ended_s: float) -> Timing:
+    def _time(self, task: _Task, content: RecordDict, polled_s: float, started_s: float) -> Timing:
         claimed_s = content.config_records[envelope.ENVELOPE]["compute-s"]
         if not (isinstance(claimed_s, float) and claimed_s >= 0):
             raise ValueError("its compute time is not a time")
-        compute_s = min(claimed_s, ended_s - task.pushed_s)
+        compute_s = min(claimed_s, task.node.idle_s - task.pushed_s)
         if task.downloaded_s is None:
             return Timing(None, compute_s, None)
-        s2c_s = download_s(task.node.idle_s, task.pushed_s, task.downloaded_s)
-        return Timing(_resolved(s2c_s), compute_s, _resolved(ended_s - started_s))
+        s2c_s = flower_internals.download_s(polled_s, task.pushed_s, task.downloaded_s)
+        return Timing(_resolved(s2c_s), compute_s, _resolved(task.node.idle_s - started_s))
 
     def _admit(self, node: _Node, content: RecordDict) -> None:
         address = str(content.config_records[envelope.ENVELOPE]["address"])
@@ -309,21 +285,14 @@ class SuperLinkGrid(MailboxGrid):
         log.info("%s joined%s", node.name, node.address and f" from {node.address}")
         self._news.set()
 
-    def _fail(self, task: _Task, error: Exception) -> None:
-        if not task.greeting:
-            self._deliver(flower_internals.failed_reply(task.message, str(error)))
-            return
-        if flower_internals.lacks_handler(str(error)):
-            with self._lock:
-                task.node.greeting_type, task.node.address = None, task.node.address or ""
-            self._news.set()
-            return
+    def _fail(self, task: _Task, reason: str) -> None:
         with self._lock:
-            task.node.greet_s = self.now() + GREETING_S / 10
-            present = task.node in self._nodes.values()
-        if present and not self._closed.is_set():
-            log.warning(
-                "%s did not answer its greeting; is hybridflow_mod first in its mods? %.500r",
-                task.node.name,
-                error,
-            )
+            if not task.greeting:
+                self._deliver(flower_internals.failed_reply(task.message, reason))
+            elif flower_internals.lacks_handler(reason):
+                task.node.greeting_type, task.node.address = None, task.node.address or ""
+                self._news.set()
+            elif task.node in self._nodes.values() and not self._closed.is_set():
+                task.node.greet_s = self.now() + GREETING_S / 10
+                what = f"{task.node.name} did not answer its greeting"
+                log.warning("%s; is hybridflow_mod first in its mods? %.500r", what, reason)

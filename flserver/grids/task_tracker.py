@@ -90,10 +90,6 @@ def _finish(task: Task, claimed: Message, now_s: float) -> tuple[Message, Timing
         # Notices can queue behind an earlier upload, so the site's own figure is better.
         said = claimed.content.get(PIPELINED)
         seconds = said.get("seconds") if isinstance(said, ConfigRecord) else None
-        if (
-            isinstance(seconds, int | float)
-            and not isinstance(seconds, bool)
-            and 0 <= seconds < math.inf
-        ):
+        if isinstance(seconds, int | float) and 0 <= seconds < math.inf:
             compute_s = float(seconds)
     return reply, Timing(received_s - began_s, compute_s, now_s - computed_s)

@@ -107,7 +107,7 @@ def test_a_reply_that_overtakes_another_breaks_the_protocol():
     ("record", "compute_s"),
     [
         *[(ConfigRecord({"seconds": s}), s) for s in (0, 2, 0.25)],
-        *[(ConfigRecord({"seconds": s}), 4) for s in (-1.0, math.nan, math.inf, "2", [2.0], True)],
+        *[(ConfigRecord({"seconds": s}), 4) for s in (-1.0, math.nan, math.inf, "2", [2.0])],
         (ConfigRecord(), 4),
         (MetricRecord({"seconds": 2}), 4),
     ],

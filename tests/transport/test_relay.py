@@ -6,7 +6,6 @@ import signal
 import threading
 import time
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -15,11 +14,10 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 
 from flclient import stream
 from flclient.relay import Relay
-from flcommon import connections, frames, pieces, relay
+from flcommon import connections, frames, pieces, relay, trees
 from flcommon.credentials import RELAY_NAME, read_identity
 from flcommon.summand import SUMMAND
 from flserver.grids import relay as root
-from flserver.grids import trees
 from flserver.grids.base import Route
 from flserver.grids.stream import StreamGrid
 from hybridflow_utils.errors import InputError
@@ -206,7 +204,7 @@ def test_an_earlier_task_is_waited_for_but_not_for_long(grid, served, monkeypatc
     train(grid, nodes)
     assert served == [("a", 0)]
 
-    monkeypatch.setattr(root, "relay", SimpleNamespace(**vars(relay) | {"GRACE_S": 0}))
+    monkeypatch.setattr(relay, "patience_s", lambda expected_s: 3 * expected_s)
     grid.push_messages([task(nodes["a"], sleep=1.5)])
     assert_delivered(grid, push(grid, nodes, CHAIN, SHORT_S), nodes)
     assert served[1:] == [("b", 0)] and not grid.fallbacks
@@ -307,9 +305,9 @@ def test_a_summand_of_another_size_or_task_is_left_out(grid):
     ("size", "piece"), [(10**4, 4096), (2**19, 8192), (10**7, 2**15), (10**10, frames.CHUNK_BYTES)]
 )
 def test_pieces_grow_with_the_transfer_up_to_the_largest_message(size, piece):
-    route = Route([Tree(share=1, parents={"a": None, "b": "a"})], 1)
+    forest = [Tree(share=1, parents={"a": None, "b": "a"})]
     relays = {"a": relay.Peer(name="a", address="127.0.0.1:1", certificate="")}
-    assert trees.orders(route, "ab", relays, size)["b"].piece_bytes == piece
+    assert trees.orders(forest, 1, "ab", relays, size)["b"].piece_bytes == piece
 
 
 def test_a_piece_that_comes_twice_is_added_once():

@@ -234,4 +234,4 @@ def test_a_superlink_that_keeps_failing_ends_the_run(flower, grid, monkeypatch):
 @pytest.mark.parametrize(("pushed_s", "expected_s"), [(100.2, 17), (102.9, 17), (107, 11)])
 def test_a_download_is_timed_from_the_poll_after_the_push(pushed_s, expected_s):
     """The node polls at 100, 103, 106, 109 s."""
-    assert superlink.download_s(100, pushed_s, 120) == expected_s
+    assert flower_internals.download_s(100, pushed_s, 120) == expected_s
