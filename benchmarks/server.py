@@ -168,7 +168,7 @@ def sum_row(sites: int, megabytes: int) -> str:
     def at_a_site() -> None:
         outline.outline(codec, base, model, {})
         for part, lanes, own in layout.cut(words, base):
-            values = outline.summed_values(part.precision, base[part.name], model[part.name], None)
+            values = outline.lossy_change(base[part.name], model[part.name], None)
             sums.encode(values, 1 / sites, part.scales, lanes, own)
         sums.checksum(words)
         sums.add_mask(words, key)

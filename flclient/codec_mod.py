@@ -93,7 +93,7 @@ def _encode_reply(
 ) -> None:
     content = reply.content = reply.content.copy()
     key = model_key(content, sent_key)
-    if upload.codec == NONE:
+    if upload.codec == NONE and not summed:
         content[HEADER] = ConfigRecord()
         return
     trained = arrays.conform(from_record(content.array_records[key]), base)

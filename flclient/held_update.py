@@ -9,8 +9,7 @@ from ml_dtypes import bfloat16
 from flcommon import flower_internals
 from flcommon.arrays import Arrays
 from flcommon.codecs import Compression, changes, outline, sums
-from flcommon.codecs.header import CHANGE, SCALES, SUM
-from flcommon.codecs.outline import EXACT
+from flcommon.codecs.header import CHANGE, PLACES, SCALES, SUM, VALUES
 from flcommon.records import from_array, to_array, to_record
 from flcommon.summand import SUMMAND
 
@@ -29,12 +28,15 @@ def hold(
     if not parts:
         return None
     names = [part.name for part in parts]
+    context.state[_CODING] = ConfigRecord(
+        {
+            **vars(upload),
+            "only": [name for name in names if changes.is_codable(upload, name, base[name])],
+            "lossless": [part.name for part in parts if part.is_lossless],
+        }
+    )
     context.state[_HELD] = to_record({name: trained.pop(name) for name in names})
     context.state[_BASE] = to_record({name: base.pop(name) for name in names})
-    records = context.state.array_records
-    exact = [part.name for part in parts if part.precision == EXACT]
-    codable = [n for n in names if changes.is_codable(upload, n, from_array(records[_BASE][n]))]
-    context.state[_CODING] = ConfigRecord({**vars(upload), "only": codable, "exact": exact})
     entries, scales = outline.to_wire(parts)
     rest = changes.pack(upload, base, trained, owed)
     return ConfigRecord(entries), np.concatenate([scales, rest])
@@ -67,22 +69,25 @@ def answer(message: Message, context: Context) -> Message:
         return Message(RecordDict({CHANGE: to_record({CHANGE: data})}), reply_to=message)
 
     # The sum may have arrays that this site sent direct, or not at all. It adds zeros there.
-    sizes = zip(request["names"], request["sizes"], strict=True)
-    shapes = {name: np.broadcast_to(np.float32(0), size) for name, size in sizes} | base
-    scales = from_array(message.content.array_records[SCALES][SCALES])
-    layout = sums.Layout(outline.from_wire(request, scales, shapes)[0], request["sites"])
+    layout, shapes = sums.Layout.from_wire(request, message.content.array_records[SCALES])
     words, owed, errors = layout.zeros(shapes), _arrays(records[RESIDUAL]), ArrayRecord()
+    places = {}
     for part, lanes, own in layout.cut(words, shapes):
-        name, is_exact = part.name, part.precision == EXACT
-        if name in held and is_exact == (name in coding["exact"]):
-            values = outline.summed_values(part.precision, base[name], held[name], owed.get(name))
-            error = sums.encode(values, request["share"], part.scales, lanes, own)
-            if not is_exact:
-                errors[name] = to_array(error.astype(bfloat16))
+        name, target = part.name, (request["share"], part.scales, lanes, own)
+        if name not in held or part.is_lossless != (name in coding["lossless"]):
+            continue
+        if not part.is_lossless:
+            change = outline.lossy_change(base[name], held[name], owed.get(name))
+            errors[name] = to_array(sums.encode(change, *target).astype(bfloat16))
+        elif len(left_out := sums.encode_lossless(base[name], held[name], *target)):
+            places[name] = left_out
     context.state[_NEXT] = errors
     check = ConfigRecord({"checksum": sums.checksum(words).to_bytes(8, "little")})
     sums.add_mask(words, request["key"])
-    return Message(RecordDict({SUM: check, SUMMAND: to_record({SUMMAND: words})}), reply_to=message)
+    content = RecordDict({SUM: check, SUMMAND: to_record({SUMMAND: words})})
+    content[PLACES] = to_record(places)
+    content[VALUES] = to_record({name: held[name].flat[own] for name, own in places.items()})
+    return Message(content, reply_to=message)
 
 
 def _arrays(record: ArrayRecord) -> Arrays:

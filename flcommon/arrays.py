@@ -8,7 +8,7 @@ Nothing here alters its arguments.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 
 import numpy as np
@@ -32,7 +32,7 @@ def is_buffer(name: str, array: np.ndarray) -> bool:
     return is_statistic(name, array) or (name.isdigit() and array.ndim <= 1)
 
 
-def weights(model: Arrays) -> Arrays:
+def weights(model: Mapping[str, np.ndarray]) -> Arrays:
     return {name: array for name, array in model.items() if not is_buffer(name, array)}
 
 
@@ -114,9 +114,30 @@ def difference(name: str, old: np.ndarray, new: np.ndarray) -> np.ndarray:
     return np.asarray(np.subtract(new, finite_part(old), dtype=wide))
 
 
-def apply_change(base: Arrays, change: Arrays) -> Arrays:
+class Change(Mapping[str, np.ndarray]):
+    """The change from `base` to `trained`, in which an array that it lacks is unchanged.
+
+    Each entry is worked out when it is read. So `model` stays exact, and takes no further memory.
+    """
+
+    def __init__(self, base: Arrays, trained: Arrays) -> None:
+        self.base, self.model = base, {name: trained.get(name, old) for name, old in base.items()}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return difference(name, self.base[name], self.model[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base)
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+
+def apply_change(base: Arrays, change: Mapping[str, np.ndarray]) -> Arrays:
+    if isinstance(change, Change) and change.base is base:
+        return dict(change.model)
     moved = {name: finite_part(array) + change[name] for name, array in weights(base).items()}
-    return cast_like(change | moved, base)
+    return cast_like({n: moved[n] if n in moved else change[n] for n in base}, base)
 
 
 def average(models: Sequence[Arrays], shares: Sequence[float]) -> Arrays:

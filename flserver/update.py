@@ -1,15 +1,15 @@
 """What travels between the round loop and a method."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from flcommon.arrays import Arrays, apply_change, square
+import numpy as np
+
+from flcommon.arrays import Arrays, apply_change
 
 if TYPE_CHECKING:
     from flwr.app import Message
-
-    from flcommon.codecs.outline import Part
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Update:
     client: str
     #: The global model when the task was given, and what the client made of it.
     base: Arrays
-    change: Arrays
+    change: Mapping[str, np.ndarray]
     examples: float
     #: Rounds since the task was given.
     staleness: int = 0
@@ -54,10 +54,6 @@ class Update:
     #: The name of that record, and the arrays in it. Those that it lacked count as unchanged.
     key: str = "arrays"
     sent: tuple[str, ...] = ()
-    #: The arrays that travel in a sum. `change` lacks them.
-    held: Mapping[str, "Part"] = field(default_factory=dict)
-    #: In one of the updates of a sum: that sum, of each client's weight times its change.
-    total: Arrays = field(default_factory=dict)
 
     @property
     def late(self) -> bool:
@@ -69,10 +65,16 @@ class Update:
         steps = self.metrics.get("steps")
         return round(steps) if isinstance(steps, int | float) and 1 <= steps <= 1e12 else None
 
-    def square(self, name: str) -> float:
-        """The sum of squares of this client's own change of one array."""
-        return self.held[name].square if name in self.held else square(self.change[name])
-
     def model(self) -> Arrays:
         """The client's trained model."""
         return apply_change(self.base, self.change)
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateSum:
+    """Updates that relays added up on their way."""
+
+    #: The sum, over the clients, of their examples times each trained array that they summed.
+    total: Arrays
+    #: Each client's update of its other arrays, which came direct.
+    direct: Sequence[Update]

@@ -16,6 +16,8 @@ CHANGE = "change"
 SUM = "hybridflow.sum"
 #: The record, and its one array, with a sum's common scales.
 SCALES = "scales"
+#: The records beside a summand's checksum: for each array, where its patches go, and their values.
+PLACES, VALUES = "places", "values"
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,14 @@ from flcommon.codecs import CODECS, Compression, tolerance
 from flcommon.codecs.blocks import BLOCK
 from flcommon.codecs.changes import is_codable
 
-#: The precision of an array that is summed as whole values, to 50 bits, and not as a change.
-EXACT = "exact"
-#: The least count of levels that a site gets on each side of zero, finest first.
-LEVELS = {EXACT: 2**50, "int8": 110, "int4": 6}
-#: A larger array is not summed exactly, and nor is one whose values span a wider range.
-MOST_EXACT_SIZE, MOST_EXACT_RANGE = 2**14, 2.0**26
+#: The lossless precisions, named after the array's type, and how many numbers share a word.
+LOSSLESS = {"float64": 1, "float32": 2, "float16": 3}
+#: The lossy ones, finest first, and the least count of levels that a site gets each side of zero.
+LEVELS = {"int8": 110, "int4": 6}
+#: An array that the codec would shrink is summed losslessly only up to this size.
+MOST_LOSSLESS_SIZE = 2**14
+#: An array goes direct if its site expects to send more than this share of it as patches.
+MOST_PATCHED = 1 / 8
 _CODES_PER_OCTAVE = 8
 _LEAST_SQUARE = 1e-30  # below which float32 loses a change's norm
 
@@ -47,13 +49,17 @@ class Part:
     name: str
     precision: str
     scales: Scales
-    #: The sum of squares of a site's change.
+    #: The sum of squares of a site's `arrays.difference`.
     square: float = 0.0
 
+    @property
+    def is_lossless(self) -> bool:
+        return self.precision in LOSSLESS
+
     def most_norm(self, old: np.ndarray) -> float:
-        """A bound on the norm of a site's values, even if rounding doubles each of them."""
-        is_whole_weight = self.precision == EXACT and not arrays.is_buffer(self.name, old)
-        return 2.01 * (math.sqrt(self.square) + (arrays.norm([old]) if is_whole_weight else 0))
+        """A bound on the norm of a site's change, even if rounding doubles each entry."""
+        is_of_values = self.is_lossless and arrays.is_buffer(self.name, old)
+        return 2.01 * (math.sqrt(self.square) + (arrays.norm([old]) if is_of_values else 0))
 
 
 def blocks(values: np.ndarray) -> np.ndarray:
@@ -67,14 +73,10 @@ def block_count(array: np.ndarray) -> int:
     return -(-array.size // BLOCK)
 
 
-def summed_values(
-    precision: str, old: np.ndarray, new: np.ndarray, owing: np.ndarray | None
-) -> np.ndarray:
-    """What a site adds to the sum. `owing` is what its earlier uploads rounded away."""
-    if precision == EXACT:
-        return new.astype(np.float64)
+def lossy_change(old: np.ndarray, new: np.ndarray, residual: np.ndarray | None) -> np.ndarray:
+    """What a site adds to a lossy sum: its change, and what its earlier uploads rounded away."""
     change = np.subtract(new, old, dtype=np.result_type(old, np.float32)).astype(np.float32)
-    return change if owing is None else change + owing.astype(np.float32)
+    return change if residual is None else change + residual.astype(np.float32)
 
 
 def outline(compression: Compression, base: Arrays, model: Arrays, owed: Arrays) -> list[Part]:
@@ -95,8 +97,9 @@ def _part(
 ) -> Part | None:
     if not math.isfinite(arrays.square(old) + arrays.square(new)):
         return None
-    if is_codable(compression, name, old) and not arrays.sign(new) and new.all():
-        change = summed_values("", old, new, owing)
+    is_coded = is_codable(compression, name, old)
+    if is_coded and not arrays.sign(new) and new.all():
+        change = lossy_change(old, new, owing)
         largest = np.abs(blocks(change)).max(axis=1)
         for choice in compression.choices():
             precision = list(CODECS)[choice]
@@ -106,15 +109,20 @@ def _part(
                 if (choice and tolerance.is_thin(new)) or not tolerance.bears(new, noise):
                     continue
             return Part(name, precision, Scales.above(largest), arrays.square(change))
-    if new.size > MOST_EXACT_SIZE or (name.endswith(arrays.VARIANCES) and (new < 0).any()):
+    return None if is_coded and new.size > MOST_LOSSLESS_SIZE else _lossless_part(name, old, new)
+
+
+def _lossless_part(name: str, old: np.ndarray, new: np.ndarray) -> Part | None:
+    if new.dtype.name not in LOSSLESS or (name.endswith(arrays.VARIANCES) and (new < 0).any()):
         return None
-    if is_codable(compression, name, old) and not new.all():
-        return None
-    sizes = np.abs(blocks(new.astype(np.float64)))
-    if sizes.max() > MOST_EXACT_RANGE * sizes.min(where=sizes > 0, initial=np.inf):
+    sizes = np.abs(blocks(np.subtract(new, old, dtype=np.float64)))
+    largest = sizes.max(axis=1)
+    spare_bits = 64 // LOSSLESS[new.dtype.name] - np.finfo(new.dtype).nmant - 1
+    too_small = np.abs(blocks(new)) < largest[:, None] / 2**spare_bits
+    if np.count_nonzero(too_small & (sizes > 0)) > MOST_PATCHED * new.size:
         return None
     square = arrays.square(arrays.difference(name, old, new))
-    return Part(name, EXACT, Scales.above(sizes.max(axis=1)), square)
+    return Part(name, new.dtype.name, Scales.above(largest), square)
 
 
 def to_wire(parts: list[Part]) -> tuple[dict[str, Any], np.ndarray]:
@@ -138,8 +146,8 @@ def from_wire(entries: Any, data: np.ndarray, base: Arrays) -> tuple[list[Part],
             codes, data = np.split(data, [block_count(array)])
             fits = codes.shape == (block_count(array),) and codes.dtype == np.uint8 and array.size
             sound = 0 < top < math.inf and 0 <= square < math.inf and array.dtype.kind == "f"
-            sound = sound and (precision != EXACT or array.size <= MOST_EXACT_SIZE)
-            if not (fits and sound and precision in LEVELS):
+            known = precision == array.dtype.name if precision in LOSSLESS else precision in LEVELS
+            if not (fits and sound and known):
                 raise ValueError(f"the outline of array {name!r} is damaged")
             parts.append(Part(name, precision, Scales(top, codes.copy()), square))
     except (KeyError, TypeError) as error:

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from flcommon import arrays
 from flcommon.arrays import Arrays
+from flcommon.npy import as_view
 from flserver.aggregation import momentum
-from flserver.aggregation.structure import keep_structure, moved
+from flserver.aggregation.structure import keep_structure
 from flserver.methods.base import Round
-from flserver.update import Update
+from flserver.update import Update, UpdateSum
 
 if TYPE_CHECKING:
     from flserver.aggregation.stage1 import Stage1
@@ -44,25 +47,34 @@ class RunningMean(Aggregator):
 
     def __init__(self, stage1: "Stage1") -> None:
         super().__init__(stage1)
-        self._sum = momentum.ChangeSum()
+        self._total: Arrays = {}
+
+    def _accumulate(self, name: str, term: np.ndarray) -> None:
+        self._total[name] = np.add(term, self._total.get(name, 0), out=np.asarray(term))
 
     def add(self, update: Update) -> None:
-        self._sum.add(update.change, update.examples)
-        self._sum.add_weighted(update.total.items())
-        super().add(replace(update, base={}, change={}, held={}, total={}))
+        for name, array in update.model().items():
+            self._accumulate(name, np.multiply(array, update.examples, dtype=np.float64))
+        super().add(replace(update, base={}, change={}))
 
-    def _take(self) -> momentum.ChangeSum:
-        """The sum so far. The strategy is shown the metrics that came with it."""
-        if self._updates:
-            self._stage1.aggregate_metrics(sorted(self._updates, key=lambda u: u.client))
-        changes, self._sum, self._updates = self._sum, momentum.ChangeSum(), []
-        return changes
+    def add_sum(self, summed: UpdateSum) -> None:
+        for name, term in summed.total.items():
+            self._accumulate(name, term)
+        for update in summed.direct:
+            self.add(update)
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
-        changes = self._take()
-        if not changes.count:
+        updates, self._updates = self._updates, []
+        if not updates:
             return model
-        return {name: moved(name, old, changes.take_mean(name)) for name, old in model.items()}
+        self._stage1.aggregate_metrics(sorted(updates, key=lambda update: update.client))
+        examples, stepped = sum(update.examples for update in updates), {}
+        for name, old in model.items():
+            mean = self._total.pop(name) / examples
+            if old.dtype == np.float64:  # What no client changed must not drift by rounding.
+                mean = np.where(np.isclose(mean, old, (len(updates) + 2) * 2.0**-53, 0), old, mean)
+            stepped[name] = as_view(arrays.cast_like({name: mean}, {name: old})[name])
+        return stepped
 
 
 def by_strategy(stage1: "Stage1") -> Aggregator:
@@ -79,17 +91,15 @@ class Nesterov(RunningMean):
         self._velocity: Arrays = {}
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
-        changes = self._take()
-        if not changes.count:
+        if (mean := super().step(model, round_)) is model:
             return model
-        change = changes.over(changes.share, model)
+        change = dict(arrays.Change(model, mean))
         self._velocity = momentum.accelerate(self._velocity, change, self._momentum)
         moves = {
             name: self._rate * (change[name] + self._momentum * speed)
             for name, speed in self._velocity.items()
         }
-        stepped, mean = (arrays.apply_change(model, each) for each in (change | moves, change))
-        return keep_structure(stepped, mean)
+        return keep_structure(arrays.apply_change(model, change | moves), mean)
 
     def state(self) -> dict[str, Any]:
         return {"velocity": self._velocity}

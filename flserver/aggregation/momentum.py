@@ -1,7 +1,7 @@
 """For the methods that merge changes: a running sum, and momentum."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,12 @@ class ChangeSum:
         self.share = 0.0
         self._sum: Arrays = {}
 
-    def add(self, change: Arrays, share: float) -> None:
-        self.add_weighted(
-            (name, np.multiply(array, share, dtype=np.result_type(array, np.float32)))
-            for name, array in change.items()
-        )
+    def add(self, change: Mapping[str, np.ndarray], share: float) -> None:
+        for name, array in change.items():
+            term = np.multiply(array, share, dtype=np.result_type(array, np.float32))
+            self._sum[name] = np.asarray(self._sum.get(name, 0.0) + term)
         self.count += 1
         self.share += share
-
-    def add_weighted(self, terms: Iterable[tuple[str, np.ndarray]]) -> None:
-        """Take over arrays that are already multiplied by shares, which `add` counts."""
-        for name, term in terms:
-            if name in self._sum:
-                self._sum[name] += term
-            else:
-                self._sum[name] = np.asarray(term)
 
     def absorb(self, other: "ChangeSum") -> None:
         self._sum |= {name: self._sum.get(name, 0.0) + term for name, term in other._sum.items()}
@@ -44,15 +35,6 @@ class ChangeSum:
         buffers = arrays.buffers(model)
         means = arrays.cast_like({name: self._sum[name] / self.share for name in buffers}, buffers)
         return means | {name: self._sum[name] / total for name in arrays.weights(model)}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._sum[name]
-
-    def take_mean(self, name: str) -> np.ndarray:
-        """One array's weighted mean, which leaves the sum, so that its memory can be reused."""
-        mean = self._sum.pop(name)
-        mean /= self.share
-        return mean
 
     def state(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))

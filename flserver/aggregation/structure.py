@@ -7,17 +7,6 @@ import numpy as np
 
 from flcommon import arrays
 from flcommon.arrays import Arrays
-from flcommon.npy import as_view
-
-
-def moved(name: str, old: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """One array after a mean change. What every site set to zero is exactly zero."""
-    if arrays.is_buffer(name, old):
-        return arrays.cast_like({name: change}, {name: old})[name]
-    new = np.asarray(arrays.finite_part(old) + change)
-    rounding = 16 * np.finfo(change.dtype).eps
-    new[np.abs(new) < rounding * np.abs(change)] = 0
-    return as_view(new.astype(old.dtype, copy=False))
 
 
 def may_step_past(name: str, mean: np.ndarray) -> bool:

@@ -33,10 +33,11 @@ class Channel:
         self.wire_bytes = wire_bytes
         self.model: Arrays = {}
         self.download = self.upload = Compression()
+        #: Whether uploads are summed. Tasks then have a header even without a codec.
+        self.sums = False
         #: The clients whose last upload was merged. Any other is told to drop its residual.
         self.merged: set[str] = set()
         self._charge, self._bfloat16 = charge, list(bfloat16)
-        self._coded = False
         self._whole: ArrayRecord | None = None
         self._plain: ArrayRecord | None = None  # `_whole` in the app's types
         self._shared: Arrays = {}
@@ -51,7 +52,10 @@ class Channel:
 
     def use(self, download: Compression, upload: Compression) -> None:
         self.download, self.upload = download, upload
-        self._coded = download.codec != NONE or upload.codec != NONE
+
+    @property
+    def _coded(self) -> bool:
+        return self.sums or self.download.codec != NONE or self.upload.codec != NONE
 
     def publish(self, model: Arrays) -> None:
         """Make `model` the one that tasks start from."""
@@ -77,9 +81,13 @@ class Channel:
         return self.wire_bytes(self._size("up", upload or self.upload))
 
     def summand_bytes(self, sites: int) -> int:
-        """What a summand should take; 0 if the present codec has none."""
-        upload = self.upload
-        return sums.expected_bytes(upload, sites, self.model) if upload.codec in CODECS else 0
+        """What a summand should take; 0 for a user's codec, or where bfloat16 is smaller."""
+        has_one = self.upload.codec in CODECS or (self.upload.codec == NONE and not self._bfloat16)
+        return sums.expected_bytes(self.upload, sites, self.model) if has_one else 0
+
+    def given(self) -> Arrays:
+        """The model that coded tasks start from, as an app gets it."""
+        return from_record(to_bfloat16(to_record(self._shared), self._bfloat16))
 
     def download_bytes(self, client: str) -> int:
         """Of the client's next task, which follows the one that it may be working on."""

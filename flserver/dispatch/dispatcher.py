@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
 from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, SUM
+from flcommon.codecs.outline import Part
 from flcommon.records import array_bytes, from_array, model_key
 from flserver.aggregation.stage1 import Stage1
 from flserver.dispatch.channel import Channel
@@ -41,7 +42,7 @@ class Task:
     #: The arrays of `base` that the client was sent.
     names: tuple[str, ...] = ()
     resent: bool = False
-    #: The update so far, while the arrays that were held back are fetched direct.
+    #: The update of the other arrays, while those that were held back are fetched direct.
     partial: Update | None = None
 
 
@@ -54,7 +55,24 @@ class EndedTask:
     fault: str = ""
     #: Whether the reply has a form that no model could have fitted.
     misfit: bool = False
-    task: Task | None = None
+    #: The arrays that its site holds back for a sum. `update` is then of the other arrays.
+    held: "Held | None" = None
+
+
+@dataclass(frozen=True)
+class Held:
+    """A task whose site holds arrays back: their outlines, and the update of the other arrays."""
+
+    task: Task
+    parts: Mapping[str, Part]
+    direct: Update
+
+    def too_wide(self) -> str | None:
+        """An array whose scales its norm does not explain. They would blunt everyone's sum."""
+        for name, part in self.parts.items():
+            if arrays.norm([part.scales.bounds()]) > part.most_norm(self.task.base[name]):
+                return name
+        return None
 
 
 class Dispatcher:
@@ -92,11 +110,12 @@ class Dispatcher:
         task.row = replace(task.row, s2c_bytes=self._payload(content))
         return task.order.as_message(content, task.row.round)
 
-    def fetch_held(self, task: Task, update: Update) -> None:
+    def fetch_held(self, held: Held) -> None:
         """Ask for the arrays that a client held back, direct. The task is then in flight again."""
+        task = held.task
         request = task.order.as_message(RecordDict({SUM: ConfigRecord()}), task.row.round)
         (task.message_id,) = self._grid.push_messages([request])
-        task.partial, self.tasks[update.client] = update, task
+        task.partial, self.tasks[task.row.client] = held.direct, task
 
     def _payload(self, content: RecordDict) -> int:
         return self._grid.wire_bytes(array_bytes(*content.array_records.values()))
@@ -149,6 +168,10 @@ class Dispatcher:
         self._channel.forget(row.client)
         return EndedTask(replace(row, outcome=outcome), fault=fault[:2000])
 
+    def given(self) -> Arrays:
+        """The model as the apps of the latest tasks got it."""
+        return self._channel.given()
+
     def commit(self, client: str) -> None:
         """Note that a client's update was merged, so that it keeps its residual."""
         self._channel.merged.add(client)
@@ -187,13 +210,13 @@ class Dispatcher:
             {name: r for name, r in content.items() if name not in (key, HEADER, SUM)}
         )
         reply, sent = flower_internals.with_content(reply, rest), (*trained, *held)
-        del content  # Each trained array is freed as its change is made.
+        del content
         gc.collect(0)  # Flower's `array_records` and its like leave cycles that hold the reply.
-        change = _change({n: old for n, old in task.base.items() if n not in held}, trained)
+        base = {n: old for n, old in task.base.items() if n not in held} if held else task.base
         update = Update(
             row.client,
-            task.base,
-            change,
+            base,
+            arrays.Change(base, trained),
             examples,
             staleness=number - row.round,
             version=task.version,
@@ -203,9 +226,8 @@ class Dispatcher:
             reply=reply,
             key=key,
             sent=sent,
-            held=held,
         )
-        return EndedTask(row, update, task=task if held else None)
+        return EndedTask(row, update, held=Held(task, held, update) if held else None)
 
     def _complete(self, task: Task, update: Update, content: RecordDict, number: int) -> EndedTask:
         """Add the arrays that were held back to an update."""
@@ -215,21 +237,16 @@ class Dispatcher:
             c2s_bytes=task.row.c2s_bytes + self._payload(content),
             staleness=number - task.row.round,
         )
-        base = {name: task.base[name] for name in update.held}
+        base = {name: task.base[name] for name in task.names if name not in update.base}
         try:
             trained = self._channel.decode(from_array(content.array_records[CHANGE][CHANGE]), base)
         except (KeyError, ValueError) as error:
             return replace(self._without_update(row, "refused", str(error)), misfit=True)
-        change = update.change | _change(base, trained)
         update = replace(
             update,
-            change={name: change[name] for name in task.base},
-            held={},
+            base=task.base,
+            change=arrays.Change(task.base, update.model() | trained),
             staleness=number - row.round,
             took_s=self._now() - row.start_s,
         )
         return EndedTask(row, update)
-
-
-def _change(base: Arrays, trained: Arrays) -> Arrays:
-    return {n: arrays.difference(n, old, trained.pop(n, old)) for n, old in base.items()}

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flcommon import arrays
+from flcommon.arrays import size_bytes
+from flcommon.records import array_bytes
 from flserver.config import DEADLINE_FACTOR, LEAST_DEADLINE_S, TrainingConfig
 from flserver.dispatch.clients import Clients, State
-from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher, EndedTask, Task
+from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher, EndedTask, Held, Task
 from flserver.dispatch.gate import Gate
 from flserver.dispatch.orders import Order
 from flserver.dispatch.summing import Masks, Summation, of_like_scale
@@ -18,7 +19,7 @@ from flserver.methods.base import Method
 from flserver.planning.relaying import Relayed
 from flserver.planning.round_planner import Plan
 from flserver.results.rows import TRAINING, MetricRow, TaskRow, metric_rows, site_source
-from flserver.update import Update
+from flserver.update import Update, UpdateSum
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class Exchange:
         self._longest_s = 0.0  # of the tasks expected or seen under this plan
         #: The clients whose updates are to be summed, and those updates once the gate passed them.
         self._summed: set[str] = set()
-        self._held: list[tuple[Task, Update]] = []
+        self._held: list[Held] = []
 
     @property
     def deadline_s(self) -> float:
@@ -180,8 +181,8 @@ class Exchange:
         if ended.update is None:
             self._fail(ended)
             return
-        if ended.task and ended.row.client not in self._summed:  # It missed its sum.
-            self._dispatcher.fetch_held(ended.task, ended.update)
+        if ended.held and ended.row.client not in self._summed:  # It missed its sum.
+            self._dispatcher.fetch_held(ended.held)
             return
         self._longest_s = max(self._longest_s, ended.update.took_s)
         if not ended.update.staleness:
@@ -196,8 +197,8 @@ class Exchange:
         for ended, fault in self._gate.judge_waiting():
             if fault or not ended.update:
                 self._fail(self._dispatcher.refuse(ended, fault or ""))
-            elif ended.task:
-                self._held.append((ended.task, ended.update))
+            elif ended.held:
+                self._held.append(ended.held)
             else:
                 self._receive(ended.row, ended.update)
 
@@ -206,41 +207,46 @@ class Exchange:
         held, self._held, self._summed, began_s = self._held, [], set(), self._now()
         if not (held and relayed.upload):
             return
-        weights = {update: update.examples for _, update in held}
-        summation = Summation(self._grid, of_like_scale(weights) or weights, masks)
-        total: arrays.Arrays = {}
+        summation = Summation(self._grid, of_like_scale(held) or held, masks)
         try:
-            summation.fetch({u.client: task for task, u in held}, relayed.upload, self.deadline_s)
-            spent_s, total = self._now() - began_s, summation.weighted_changes()
+            summation.fetch(relayed.upload, self.deadline_s)
+            spent_s, total = self._now() - began_s, summation.total(self._dispatcher.given())
+            direct = [each.direct for each in held if each.direct.client in summation.added]
+            self._method.receive_sum(UpdateSum(total, direct))
             relayed.went_direct |= summation.came_direct
             relayed.rest |= bool(summation.silent)  # A site may only be slower than was forecast.
         except ValueError as error:
             log.warning("a relayed sum is wrong, so the updates come direct: %s", error)
-            summation.added, relayed.went_direct, relayed.rest = [], True, True
-        for task, update in held:
-            row = task.row
-            if update.client in summation.added:
-                relayed.note_upload(row, spent_s)
-                size = row.c2s_bytes + self._grid.wire_bytes(summation.summand_bytes)
+            summation.added, relayed.went_direct, relayed.rest = {}, True, True
+        for each in held:
+            row, wire_bytes = each.task.row, self._grid.wire_bytes
+            if reply := summation.added.get(row.client):
+                size = row.c2s_bytes + wire_bytes(array_bytes(*reply.array_records.values()))
+                relayed.direct_bytes.append(size)
+                size += wire_bytes(summation.summand_bytes)
                 row = replace(row, c2s_s=(row.c2s_s or 0) + spent_s, c2s_bytes=size)
-                took_s = update.took_s + self._now() - began_s
-                self._receive(row, replace(update, took_s=took_s, total=total))
-                total = {}
-            elif update.client in summation.silent:
+                relayed.uploads_s.append(row.c2s_s or 0)
+                self._grid.charge_merge(size_bytes(each.direct.base))
+                self._close(row, each.direct, merged=True)
+            elif row.client in summation.silent:
                 self._fail(self._dispatcher.unanswered(row))
             else:
-                self._dispatcher.fetch_held(task, update)
-                self.clients[update.client] = State.TRAINING
-                self._method.round_in_progress.waiting.add(update.client)
+                self._dispatcher.fetch_held(each)
+                self.clients[row.client] = State.TRAINING
+                self._method.round_in_progress.waiting.add(row.client)
         self._update_round()
 
     def _receive(self, row: TaskRow, update: Update) -> None:
-        method, round_, tally = self._method, self._method.round_in_progress, self.tally
-        self.clients[update.client] = State.IDLE
-        self._grid.charge_merge(sum(update.base[name].nbytes for name in update.change))
+        method, round_ = self._method, self._method.round_in_progress
+        self._grid.charge_merge(size_bytes(update.base))
         round_.now_s = self._now()
         barred = update.late and method.must_wait_for_all
-        merged = not barred and method.receive(update, round_)
+        self._close(row, update, merged=not barred and method.receive(update, round_))
+
+    def _close(self, row: TaskRow, update: Update, merged: bool) -> None:
+        """Close a task whose sound update the method has seen."""
+        round_, tally = self._method.round_in_progress, self.tally
+        self.clients[update.client] = State.IDLE
         if merged:
             self._dispatcher.commit(update.client)
         self._on_update(row)

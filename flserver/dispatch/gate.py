@@ -10,7 +10,7 @@ import numpy as np
 
 from flcommon import arrays
 from flserver.config import TrainingConfig
-from flserver.dispatch.dispatcher import EndedTask
+from flserver.dispatch.dispatcher import EndedTask, Held
 from flserver.update import Update
 
 #: Updates needed to tell what is usual. The first ones wait for each other.
@@ -43,17 +43,18 @@ def _count_changes(update: Update) -> arrays.Arrays:
     }
 
 
-def _norms(update: Update, names: Iterable[str]) -> dict[str, float]:
+def _norms(update: Update, held: Held | None, names: Iterable[str]) -> dict[str, float]:
     """Of an array that its site holds back for a sum, the gate takes the site's word."""
+    parts = held.parts if held else {}
     return {
-        n: math.sqrt(update.square(n)) if n in update.held else arrays.norm([update.change[n]])
+        n: math.sqrt(parts[n].square) if n in parts else arrays.norm([update.change[n]])
         for n in names
     }
 
 
-def _size(update: Update) -> _Size:
+def _size(update: Update, held: Held | None) -> _Size:
     weights, statistics = (
-        math.hypot(*_norms(update, part(update.base)).values())
+        math.hypot(*_norms(update, held, part(held.task.base if held else update.base)).values())
         for part in (arrays.weights, _statistics)
     )
     counts = arrays.norm(_count_changes(update).values())
@@ -64,13 +65,12 @@ def _largest(norms: dict[str, float]) -> str:
     return repr(max(norms, key=norms.__getitem__))
 
 
-def _malformed(update: Update) -> str | None:
+def _malformed(update: Update, held: Held | None) -> str | None:
     """What is wrong with an update whatever the others are like."""
     if not 0 < update.examples <= _MOST_EXAMPLES:
         return f"its sample count is {update.examples:g}"
-    for name, part in update.held.items():  # Scales that are too wide would blunt everyone's sum.
-        if arrays.norm([part.scales.bounds()]) > part.most_norm(update.base[name]):
-            return f"array {name!r} has scales that are larger than its norm"
+    if held and (name := held.too_wide()):
+        return f"array {name!r} has scales that are larger than its norm"
     for name, change in update.change.items():
         if not math.isfinite(arrays.square(change)):
             # What the model has there already, such as the -inf of a mask, is no fault.
@@ -107,19 +107,23 @@ class Gate:
         So the standard follows a majority whose steps grow at once, as after a warm-up.
         """
         waiting, self.waiting = self.waiting, []
-        updates = [ended.update for ended in waiting if ended.update]
-        faults = [_malformed(update) for update in updates]
-        news = {u.client: _size(u) for u, fault in zip(updates, faults, strict=True) if not fault}
+        updates = [(ended.update, ended.held) for ended in waiting if ended.update]
+        faults = [_malformed(*each) for each in updates]
+        sound = (each for each, fault in zip(updates, faults, strict=True) if not fault)
+        news = {update.client: _size(update, held) for update, held in sound}
         peers = list((self._usual if len(self._usual) >= QUORUM else news | self._usual).values())
         self._names |= {client: size.names for client, size in news.items()}
         others = [(client, size) for client, size in self._usual.items() if client not in news]
         self._usual = dict([*others, *news.items()][-_RECENT:])
         return [
-            (ended, fault or self._unusual(update, news[update.client], peers))
-            for ended, update, fault in zip(waiting, updates, faults, strict=True)
+            (ended, fault or self._unusual(update, held, news[update.client], peers))
+            for ended, (update, held), fault in zip(waiting, updates, faults, strict=True)
         ]
 
-    def _unusual(self, update: Update, size: _Size, peers: Sequence[_Size]) -> str | None:
+    def _unusual(
+        self, update: Update, held: Held | None, size: _Size, peers: Sequence[_Size]
+    ) -> str | None:
+        base = held.task.base if held else update.base
         votes = Counter(self._names.values())
         missing = max(votes, key=lambda names: (votes[names], len(names))) - size.names
         if missing and self._alike:
@@ -143,10 +147,10 @@ class Gate:
             limit = ratio * usual or math.inf  # Clients that stand still set no standard.
             if norm > min(limit, _MOST_GROWTH * 1e3):
                 # A change within the model's own norm always passes. Statistics are whole values.
-                own = arrays.norm(part(update.base).values()) * (2 if part is _statistics else 1)
+                own = arrays.norm(part(base).values()) * (2 if part is _statistics else 1)
                 if norm > min(max(limit, own), _MOST_GROWTH * max(own, 1e3)):
                     return (
                         f"the norm of its {what} is {norm:.3g}, and the usual one is {usual:.3g}; "
-                        f"the largest array is {_largest(_norms(update, part(update.base)))}"
+                        f"the largest array is {_largest(_norms(update, held, part(base)))}"
                     )
         return None

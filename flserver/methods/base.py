@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from flcommon.arrays import Arrays
 from flserver.config import StrategyConfig
 from flserver.partition import Split, fastest_first
-from flserver.update import Forecast, Update
+from flserver.update import Forecast, Update, UpdateSum
 from hybridflow_utils.settings import Settings
 
 if TYPE_CHECKING:
@@ -90,8 +90,11 @@ class Method(ABC):
         return Split(fastest_first(completion_times(forecasts)), [])
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
-        """The clients of whose next updates `receive` needs no more than the weighted sum."""
+        """The clients whose next updates may come to `receive_sum`, and not to `receive`."""
         return ()
+
+    def receive_sum(self, summed: UpdateSum) -> None:
+        raise NotImplementedError
 
     def assign(self, idle: Sequence[str], round_: Round) -> Assignments:
         """Choose the idle clients that start a task now.

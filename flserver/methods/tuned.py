@@ -1,13 +1,15 @@
 """Our method: staggered coded transfers, a split only where it pays, and a long server step."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field
 
 from flserver.aggregation.aggregators import RunningMean
+from flserver.aggregation.late_updates import DropStale
 from flserver.methods.composed import Composed
-from flserver.update import Forecast
+from flserver.planning.splitters import WaitForAll
+from flserver.update import Forecast, UpdateSum
 from hybridflow_utils.settings import Settings
 
 
@@ -33,6 +35,14 @@ class Tuned(Composed):
         self.staggers, self.relays = self.options.stagger, self.options.relay
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
-        sees_updates = type(self).receive is not Composed.receive or self.stage1.is_private
+        sees_updates = (
+            self.stage1.is_private
+            or type(self).receive is not Composed.receive
+            or type(self.late) is not DropStale
+            or type(self.splitter).received is not WaitForAll.received
+        )
         is_mean = isinstance(self.aggregator, RunningMean) and not sees_updates
         return forecasts.keys() if is_mean else ()
+
+    def receive_sum(self, summed: UpdateSum) -> None:
+        cast(RunningMean, self.aggregator).add_sum(summed)

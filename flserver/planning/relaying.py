@@ -35,10 +35,6 @@ class Relayed:
     #: What each site in the sum sent beside its summand.
     direct_bytes: list[int] = field(default_factory=list)
 
-    def note_upload(self, row: TaskRow, sum_s: float) -> None:
-        self.uploads_s.append((row.c2s_s or 0) + sum_s)
-        self.direct_bytes.append(row.c2s_bytes)
-
     def measured_s(self, tasks: Sequence[TaskRow]) -> tuple[float, float]:
         """The times of the download and of the sum; 0 where there is none."""
         if self.went_direct:

@@ -91,6 +91,7 @@ class RoundPlanner:
         relayed = self.relaying.use(
             trees, self._method.summable(forecasts), self._channel.summand_bytes
         )
+        self._channel.sums = bool(relayed.summed)
         return Plan(forecasts, sync, self._delays_s(reply), reply, relayed)
 
     def learn(self, plan: Plan) -> None:

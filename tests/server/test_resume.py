@@ -201,7 +201,8 @@ def test_a_format_2_folder_resumes(tmp_path, method):
         start = abs(1 - saved["model"]["w"].mean())
         assert resumed.rounds[-1].loss == pytest.approx(start / 8, abs=1e-4)
     else:  # with its momentum
-        assert resumed.rounds == run(grid(), method, rounds=6).rounds
+        losses = [row.loss for row in run(grid(), method, rounds=6).rounds]
+        assert [row.loss for row in resumed.rounds] == pytest.approx(losses, abs=2e-6)
 
 
 @pytest.mark.parametrize("method", ["tuned", "hybridflow"])

@@ -10,7 +10,8 @@ from flcommon import flower_internals
 from flcommon.codecs import Compression, outline, sums
 from flcommon.codecs.blocks import INT4
 from flcommon.codecs.header import SUM
-from flcommon.codecs.outline import EXACT, Part, Scales
+from flcommon.codecs.outline import Part, Scales
+from flserver.dispatch.dispatcher import Held
 from flserver.dispatch.summing import Masks, Summation, of_like_scale
 from flserver.grids.base import Route, Sum
 from flserver.update import Update
@@ -31,13 +32,25 @@ def summed(values, shares, precision):
     return sums.decode(total, part.scales, lanes, like), errors
 
 
-@pytest.mark.parametrize("precision", ["int4", "int8", EXACT])
+@pytest.mark.parametrize("precision", ["int4", "int8"])
 @pytest.mark.parametrize("sites", [1, 2, 19, 20, 39, 40, 300])
 def test_sites_that_all_send_their_largest_value_do_not_overflow(sites, precision):
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), 777)
     shares = np.random.default_rng(sites).dirichlet(np.ones(sites))
     mean, _ = summed([signs] * sites, shares, precision)
     assert mean == pytest.approx(signs, rel=0.09)
+
+
+@pytest.mark.parametrize("precision", outline.LOSSLESS)
+@pytest.mark.parametrize("sites", [1, 2, 300])
+def test_nor_does_a_lossless_sum(sites, precision):
+    signs = np.random.default_rng(0).choice([-1, 1], 777).astype(precision)
+    scales, lanes = Scales.above(np.ones(4)), sums.Lanes(precision, sites)
+    words = np.zeros(lanes.words(777), sums.WORD)
+    for _ in range(sites):
+        patched = sums.encode_lossless(0 * signs, signs, 1 / sites, scales, lanes, words)
+    assert not len(patched)
+    assert sums.decode(words, scales, lanes, signs) == pytest.approx(signs, rel=1e-3)
 
 
 @pytest.mark.parametrize(("sites", "bits"), [(15, 8), (35, 9), (50, 10)])
@@ -84,6 +97,7 @@ def test_the_checksum_adds_up_and_notices_swapped_words():
         {"names": ["other"]},
         {"names": 3},
         {"precisions": ["int2"]},
+        {"precisions": ["float64"]},
         {"tops": [float("nan")]},
         {"tops": ["1"]},
         {"squares": [-1.0]},
@@ -104,14 +118,28 @@ def test_a_damaged_outline_is_refused(damage):
 def held_update(client, change):
     scales = Scales.above(np.abs(outline.blocks(change)).max(axis=1))
     part = Part("w", "int4", scales, float(np.square(change).sum()))
-    return Update(client, {"w": np.ones_like(change)}, {}, 1, held={"w": part})
+    order = SimpleNamespace(as_message=lambda content, _: Message(content, 2, "train"))
+    task = SimpleNamespace(order=order, row=SimpleNamespace(round=1), base={"w": 0 * change})
+    return Held(task, {"w": part}, Update(client, {}, {}, 1))
+
+
+@pytest.mark.parametrize(
+    ("places", "values"),
+    [([4], [1.0]), ([1, 2], [1.0]), ([1], [np.nan]), ([1], [100.0]), (1, 1.0)],
+    ids=["outside", "too few", "NaN", "too large", "no list"],
+)
+def test_damaged_patches_are_refused(places, values):
+    part = Part("w", "float32", Scales.above(np.ones(1)), square=1.0)
+    sums.Term(1, part, np.uint8([1]), np.float32([1.0])).check_patches(np.zeros(4))
+    with pytest.raises(ValueError, match="'w'"):
+        sums.Term(1, part, np.array(places, np.uint8), np.array(values)).check_patches(np.zeros(4))
 
 
 def test_an_update_that_would_round_the_others_away_stays_out_of_the_sum():
     change = np.random.default_rng(0).standard_normal(1000, np.float32)
     sizes = {"a": 1, "b": 2, "c": 0.5, "d": 4, "huge": 50}
-    weights = {held_update(client, size * change): 1.0 for client, size in sizes.items()}
-    assert [update.client for update in of_like_scale(weights)] == list("abcd")
+    held = [held_update(client, size * change) for client, size in sizes.items()]
+    assert [each.direct.client for each in of_like_scale(held)] == list("abcd")
 
 
 @pytest.mark.parametrize("withheld", ["checksum", "summand"])
@@ -128,10 +156,8 @@ def test_a_site_that_withholds_its_part_of_a_sum_is_given_up_long_before_the_dea
             self.wait(timeout_s)
             return Sum(np.zeros_like(like), frozenset(), relayed=False)
 
-    grid, update = Withholding(), held_update("a", np.ones(1000, np.float32))
-    order = SimpleNamespace(as_message=lambda content, _: Message(content, 2, "train"))
-    task = SimpleNamespace(order=order, row=SimpleNamespace(round=1))
-    summation = Summation(grid, {update: 1.0}, Masks(grid, "a"))
-    summation.fetch({"a": task}, Route([], 5), deadline_s=3600)
-    assert (summation.added, summation.silent) == ([], ["a"])
+    grid = Withholding()
+    summation = Summation(grid, [held_update("a", np.ones(1000, np.float32))], Masks(grid, "a"))
+    summation.fetch(Route([], 5), deadline_s=3600)
+    assert (summation.added, summation.silent) == ({}, {"a"})
     assert grid.now() == pytest.approx(60 + 4 * 5, abs=0.01)

@@ -136,9 +136,9 @@ def test_relay_gives_the_weighted_mean_in_shorter_rounds():
         assert model[name] == pytest.approx(direct[name], rel=1e-6)
 
 
-@pytest.mark.parametrize("strategy", [FedAvg, None])
-def test_a_sum_keeps_what_all_sites_keep(strategy):
-    (model, grid), first = run(strategy=strategy), first_model()
+@pytest.mark.parametrize(("strategy", "codec"), [(FedAvg, "int4"), (None, None)])
+def test_a_sum_keeps_what_all_sites_keep(strategy, codec):
+    (model, grid), first = run(strategy=strategy, codec=codec), first_model()
     assert len(grid.sums) == 3
     assert np.array_equal(model["pruned"] == 0, first["pruned"] == 0)
     assert np.array_equal(model["tied"], model["tied.T"].T)
@@ -271,7 +271,7 @@ def test_a_site_that_dies_during_a_sum_costs_its_own_update_alone(after_s):
 
 
 def test_an_update_that_misses_its_sum_is_fetched_direct(monkeypatch, tmp_path):
-    """The deadline passes while one site trains, and its update counts in the next round."""
+    """The deadline passes while one site trains, and its update comes in the next round."""
     slow = iter([30])
     monkeypatch.setattr(
         Workload, "compute_s", lambda _, site, *rest: next(slow, 1) if site == 0 else 1
@@ -281,4 +281,4 @@ def test_an_update_that_misses_its_sum_is_fetched_direct(monkeypatch, tmp_path):
     assert (counts[0], counts[-1]) == (SITES - 1, SITES)
     tasks = csv.DictReader((tmp_path / "tasks.csv").read_text().splitlines())
     (late,) = (task for task in tasks if task["staleness"] != "0")
-    assert (late["round"], late["outcome"]) == ("1", "merged")
+    assert (late["round"], late["outcome"]) == ("1", "dropped")
