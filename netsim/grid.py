@@ -194,7 +194,9 @@ class VirtualGrid(TimedGrid):
         self._spend(self._codec_s(model_bytes))
 
     def charge_merge(self, model_bytes: int) -> None:
-        self._spend(self.wire_bytes(model_bytes) / (self._workload.config.merge_mb_per_s * 1e6))
+        self._spend(
+            model_bytes * self._workload.wire_scale / (self._workload.config.merge_mb_per_s * 1e6)
+        )
 
     def _spend(self, seconds: float) -> None:
         """Let the network and the clients go on while the server works."""
@@ -319,7 +321,9 @@ class VirtualGrid(TimedGrid):
         return max(1, self.wire_bytes(size_bytes))
 
     def _codec_s(self, model_bytes: int) -> float:
-        return self.wire_bytes(model_bytes) / (self._workload.config.codec_mb_per_s * 1e6)
+        return (
+            model_bytes * self._workload.wire_scale / (self._workload.config.codec_mb_per_s * 1e6)
+        )
 
 
 def _array_bytes(message: Message) -> int:
