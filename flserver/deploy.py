@@ -81,6 +81,7 @@ def start(
             result.evaluate_metrics_serverapp[server_round] = metrics
         return metrics
 
+    within_reach = strategy, train_config, evaluate_config
     app = App(
         initial_arrays,
         strategy,
@@ -89,6 +90,7 @@ def start(
         evaluate if evaluate_fn else None,
         evaluate_every,
         on_round and (lambda row, arrays, metrics: on_round(row.round, arrays, metrics)),
+        steers=bool(evaluate_fn) and any(each is not None for each in within_reach),
     )
     with ExitStack() as stack:
         remote = store = None

@@ -112,6 +112,8 @@ class RoundLoop:
         self._recorder.settle()
 
     def _is_last(self, number: int) -> bool:
+        if number and self._method.stage1.is_spent():
+            return True
         return number >= self._config.rounds or self._end_s >= (self._config.max_time_s or math.inf)
 
     def _goes_on(self, number: int) -> bool:
@@ -146,16 +148,23 @@ class RoundLoop:
                 )
             self._grid.wait(left_s)
 
+    def _await_evaluation(self) -> None:
+        until_s = self._now() + self._exchange.deadline_s
+        while not self._evaluation.is_complete() and self._now() < until_s - INSTANT_S:
+            self._exchange.wait(until_s - self._now())
+
     def _run_round(self, number: int) -> None:
         method, tally = self._method, Tally()
         self._exchange.tally = tally
         method.round_in_progress = Round(number, last=self._config.rounds)
         plan = self._train()
+        if method.stage1.as_flower:
+            self._await_evaluation()
         self._record()  # Before the strategy aggregates again.
         if self._recorder.stops():  # An earlier round's model did it.
             return
         self._controller.report(tally.ended, plan.relayed)
-        if method.round_in_progress.received:
+        if method.round_in_progress.received or method.stage1.as_flower:
             method.merge()
             self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
         stage1 = method.stage1
@@ -180,9 +189,7 @@ class RoundLoop:
         self._channel.publish(method.stage1.shared_part(method.model))  # It lets the old one go.
         evaluated = self._evaluation.begin(number, model, tasks.__contains__, last)
         if last or self._evaluation.holds_up_training:
-            until_s = self._now() + self._exchange.deadline_s
-            while not self._evaluation.is_complete() and self._now() < until_s - INSTANT_S:
-                self._exchange.wait(until_s - self._now())
+            self._await_evaluation()
             metrics += self._evaluation.close()
         self._unrecorded = FinishedRound(
             RoundRow(number, *times_s, None, None, *counts),

@@ -1,5 +1,6 @@
 """Puts a run together from a user's app, a method and a grid."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
 from flcommon import memory
-from flcommon.arrays import Arrays, misfit, size_bytes
+from flcommon.arrays import Arrays, size_bytes
+from flcommon.codecs import NONE
 from flcommon.records import array_bytes, bfloat16_names, from_record, to_bfloat16, to_record
 from flserver import methods
 from flserver.aggregation.privacy import PrivateStage1, stage1_for
@@ -49,6 +51,8 @@ class App:
     on_round: Callable[[RoundRow, ArrayRecord, MetricRecord], None] | None = None
     #: Of the data, where the server knows it. A resume must find the same.
     data_digest: str | None = None
+    #: Whether `evaluate_fn` could change the strategy or a config. The next round then waits.
+    steers: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,11 @@ class Training:
             bool(app.strategy or config.strategy),
             app.train_config,
         )
+        is_coded = {config.codec, config.upload_codec, config.download_codec} - {None, NONE}
+        stage1.as_flower = kind.as_flower and not (is_coded or stage1.is_private)
+        if stage1.is_private:  # To refuse an update for its size would tell every site of it.
+            unbounded = dict.fromkeys(("max_norm_ratio", "max_examples_ratio"), math.inf)
+            config = config.model_copy(update=unbounded)
         channel = Channel(grid.charge_codec, self._bfloat16, grid.wire_bytes)
         upload = stage1.codec(config.upload_codec or config.codec, kind.codec)
         download = config.download_codec or stage1.codec(config.codec, kind.codec)
@@ -100,20 +109,21 @@ class Training:
         self._evaluation = SiteEvaluation(
             grid, stage1, channel, app.evaluate_config, app.evaluate_every
         )
+        self._evaluation.holds_up_training |= app.steers
         evaluate, on_round = app.evaluate_fn, app.on_round
         self._recorder = Recorder(
             config,
             evaluate and (lambda number, model: evaluate(number, self._record(model))),
             on_round and (lambda row, model, metrics: on_round(row, self._record(model), metrics)),
             store,
-            inline=grid.virtual,
+            inline=grid.virtual or app.steers,
         )
-        identity = {"kind": kind.__name__, "data": app.data_digest}
         model, saved = _first_model(app.initial_arrays), None
+        identity = {"kind": kind.__name__, "data": app.data_digest, "shapes": _shapes(model)}
         if store and store.saved:
             saved, store.saved = store.saved, None
-            _require_same_run(saved, identity, model, store)
-            model = {name: saved["model"][name] for name in model}
+            _require_same_run(saved, identity, store)
+            model = saved["model"] if stage1.as_flower else {n: saved["model"][n] for n in model}
         parts = channel, self._codec, self._controller, self._evaluation, self._recorder
         self._loop = RoundLoop(grid, kind(model, options, stage1), config, *parts, seed)
         self._loop.identity = identity
@@ -170,10 +180,13 @@ def _first_model(record: ArrayRecord) -> Arrays:
     return model
 
 
-def _require_same_run(
-    saved: dict[str, Any], identity: dict[str, Any], model: Arrays, store: RunStore
-) -> None:
-    if saved["kind"] != identity["kind"] or misfit(saved["model"], model):
+def _shapes(model: Arrays) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in model.items()}
+
+
+def _require_same_run(saved: dict[str, Any], identity: dict[str, Any], store: RunStore) -> None:
+    first_shapes = saved.get("shapes") or _shapes(saved["model"])
+    if saved["kind"] != identity["kind"] or first_shapes != identity["shapes"]:
         raise InputError(f"the run in {store.path} has another method or model")
     if saved.get("data") not in (None, identity["data"]):
         raise InputError(

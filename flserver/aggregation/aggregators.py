@@ -48,13 +48,21 @@ class RunningMean(Aggregator):
     def __init__(self, stage1: "Stage1") -> None:
         super().__init__(stage1)
         self._total: Arrays = {}
+        #: Of FedAvg's mean of the replies that came as they were sent.
+        self._types: dict[str, np.dtype] = {}
 
     def _accumulate(self, name: str, term: np.ndarray) -> None:
         self._total[name] = np.add(term, self._total.get(name, 0), out=np.asarray(term))
 
     def add(self, update: Update) -> None:
-        for name, array in update.model().items():
+        if sent := self._stage1.as_sent(update):
+            self._types = {
+                n: np.result_type(self._types.get(n, a), a, 1.0) for n, a in sent.items()
+            }
+        for name, array in (sent or update.model()).items():
             self._accumulate(name, np.multiply(array, update.examples, dtype=np.float64))
+        if update.reply:
+            update.reply.content.pop(update.key, None)
         super().add(replace(update, base={}, change={}))
 
     def add_sum(self, summed: UpdateSum) -> None:
@@ -69,11 +77,19 @@ class RunningMean(Aggregator):
             return model
         self._stage1.aggregate_metrics(sorted(updates, key=lambda update: update.client))
         examples, stepped = sum(update.examples for update in updates), {}
-        for name, old in model.items():
-            mean = self._total.pop(name) / examples
-            if old.dtype == np.float64:  # What no client changed must not drift by rounding.
+        types = self._types or {
+            name: np.result_type(old, 1.0) if self._stage1.as_flower else old.dtype
+            for name, old in model.items()
+        }
+        for name, dtype in types.items():
+            mean, old = self._total.pop(name) / examples, model.get(name)
+            if old is not None and (old.dtype, old.shape) == (np.float64, mean.shape):
+                # What no client changed must not drift by rounding.
                 mean = np.where(np.isclose(mean, old, (len(updates) + 2) * 2.0**-53, 0), old, mean)
-            stepped[name] = as_view(arrays.cast_like({name: mean}, {name: old})[name])
+            stepped[name] = as_view(
+                arrays.cast_like({name: mean}, {name: np.empty(0, dtype)})[name]
+            )
+        self._total, self._types = {}, {}
         return stepped
 
 

@@ -5,6 +5,7 @@ import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import mode
 from typing import Any, cast
 
 import flwr.serverapp.strategy as stock
@@ -16,7 +17,7 @@ from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
 from flcommon.codecs import NONE
 from flcommon.records import from_record, to_record
-from flserver.aggregation.strategy import is_inherited, layers_of
+from flserver.aggregation.strategy import is_flowers, is_inherited, layers_of
 from flserver.aggregation.structure import keep_structure
 from flserver.errors import RunError
 from flserver.update import Update
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 _ADAPTIVE = (stock.FedAdam, stock.FedAdagrad, stock.FedYogi)
 #: These step past the clients' mean, which would drive a variance below zero.
 _OPTIMISERS = (stock.FedAvgM, stock.QFedAvg, *_ADAPTIVE)
-#: An aggregate this near to the clients' mean, as a share of its change, is that mean.
-_NEAR = 1e-2
 
 Number = bool | int | float
 
@@ -37,6 +36,9 @@ class Stage1:
 
     #: Whether the strategy's result may rest only on one update of each sampled client.
     is_private = False
+    #: Whether the strategy gets the replies as they were sent, and its aggregate is the next model
+    #: whatever its names, shapes and types. Otherwise the model keeps those that it began with.
+    as_flower = False
 
     def __init__(
         self,
@@ -52,23 +54,17 @@ class Stage1:
         self.is_plain_mean = is_inherited(strategy, "aggregate_train", stock.FedAvg)
         #: Whether it is known to filter no update, so that one may be merged beside it.
         self.takes_any_update = self.is_plain_mean or self._is_optimiser()
-        #: Whether every aggregate so far has been the clients' weighted mean.
-        self.acts_as_mean = True
         #: What the strategy made of the clients' training metrics, by round.
         self.metrics: dict[int, MetricRecord] = {}
         #: The arrays that tasks carry, where that has become only some of the model's.
         self.names: list[str] | None = None
-        #: Whether this round's tasks ask for what the last one's did, but for the round's number.
-        self.repeats_tasks = True
-        self._kinds: set[str] = set()
         self._round = 0
         self._config_before: dict[str, Any] = {}
-        self._first_settings = self.settings()
+        self._first_settings = self._settings()
 
     def is_stock(self) -> bool:
         """Whether all of the aggregation is Flower's own code."""
-        modules = (layer.aggregate_train.__module__ for layer in self._layers)
-        return all(module.startswith(stock.__name__) for module in modules)
+        return all(is_flowers(layer.aggregate_train) for layer in self._layers)
 
     def _is_optimiser(self) -> bool:
         return is_inherited(self.strategy, "aggregate_train", *_OPTIMISERS)
@@ -78,8 +74,12 @@ class Stage1:
         """The most that `auto` may take. An adaptive step magnifies the error of small changes."""
         if any(isinstance(layer, _ADAPTIVE) for layer in self._layers):
             return NONE
-        is_linear = self.acts_as_mean or isinstance(self.strategy, stock.FedAvgM)
+        is_linear = self.is_plain_mean or isinstance(self.strategy, stock.FedAvgM)
         return "int4" if is_linear else "int8"
+
+    def is_spent(self) -> bool:
+        """Whether a privacy budget allows no further round."""
+        return False
 
     def codec(self, asked: str | None, default: str) -> str:
         """The codec of uploads."""
@@ -98,66 +98,83 @@ class Stage1:
             self.config.update(self._config_before)
         self._round, self._config_before = number, copy.deepcopy(dict(self.config))
         for layer in self._layers:
-            if isinstance(layer, stock.FedAvgM):
+            if isinstance(layer, stock.FedAvgM) and not self.as_flower:
                 layer.current_arrays = model  # It would step from its own copy and lose stage 2.
         with _seeded(seed):
-            tasks = list(self.strategy.configure_train(number, model, self.config, grid))
-        before, self._kinds = self._kinds, set(map(_kind, tasks))
-        self.repeats_tasks = self._kinds <= before
-        return tasks
+            return list(self.strategy.configure_train(number, model, self.config, grid))
+
+    def admit(self, update: Update) -> Update:
+        """An update as the gate and the method are to see it."""
+        return update
 
     def aggregate(self, model: Arrays, updates: Sequence[Update]) -> Arrays:
-        """The strategy's aggregate; `model` itself if it gives none that is sound."""
-        if not updates:
+        """The strategy's aggregate; `model` itself if it gives none."""
+        if not (updates or self.as_flower):
             return model
         updates = sorted(updates, key=lambda update: update.client)
         trained = [self._shown(update) for update in updates]
-        mean = None
-        if self._is_optimiser() or (self.acts_as_mean and not self.is_plain_mean):
-            mean = _mean(trained, updates)
         record = self._ask(updates, [to_record(each) for each in trained])
         if record is None:
             return model
         try:
-            result = arrays.conform(from_record(record), model, is_mean=True)
+            result = from_record(record)
+            if not self.as_flower:
+                result = arrays.conform(result, model, is_mean=True)
         except ValueError as error:
             raise RunError(f"the strategy's aggregate does not fit the model: {error}") from error
-        self.acts_as_mean &= self.is_plain_mean or _is_near(result, mean, model)
-        # Further arrays, such as SCAFFOLD's controls, go into state that the mean does not show.
-        self.acts_as_mean &= not any(u.reply and u.reply.content.array_records for u in updates)
-        if mean and self._is_optimiser():
-            result = keep_structure(result, mean)
+        if self.as_flower:
+            self.names = None
+            return result
+        if self._is_optimiser():
+            result = keep_structure(result, arrays.average(trained, [u.examples for u in updates]))
         for name, array in result.items():
             if (~np.isfinite(array) & np.isfinite(model[name])).any():
-                log.warning(
-                    "round %d: the strategy's aggregate is left out: array %r is not finite",
-                    self._round,
-                    name,
-                )
+                log.warning("round %d: the aggregate's array %r is not finite", self._round, name)
                 return model
         if not self.is_stock():
             self.names = list(result)
         return model | result
 
+    @staticmethod
+    def as_sent(update: Update) -> Arrays | None:
+        """The model in a client's reply, if the reply still holds it."""
+        record = update.reply.content.get(update.key) if update.reply else None
+        return from_record(record) if isinstance(record, ArrayRecord) else None
+
     def _shown(self, update: Update) -> Arrays:
-        """A client's model as the strategy gets it. Flower's own want the same arrays of all."""
+        """A client's model as the strategy gets it. Flower's own want all that they sent."""
+        if (sent := self.as_sent(update)) is not None:
+            return sent
         model = update.model()
-        if self.is_stock() or not update.sent:
-            return self.shared_part(model)
-        return {name: model[name] for name in update.sent}
+        return self.shared_part(model) if self.is_stock() else {n: model[n] for n in update.sent}
 
     def aggregate_metrics(self, updates: Sequence[Update]) -> None:
         """For a plain mean that is summed elsewhere: let the strategy see the metrics alone."""
         self._ask(updates, [ArrayRecord() for _ in updates])
 
     def _ask(self, updates: Sequence[Update], models: list[ArrayRecord]) -> ArrayRecord | None:
-        replies = as_stock_replies(updates, models, strict=self.is_stock())
-        record, metrics = self.strategy.aggregate_train(self._round, replies)
+        replies = self._alike if self.is_stock() and updates else _restored
+        return self._aggregate_by(self.strategy, replies(updates, models))
+
+    def _aggregate_by(self, strategy: stock.Strategy, replies: list[Message]) -> ArrayRecord | None:
+        record, metrics = strategy.aggregate_train(self._round, replies)
         if metrics is not None:
             self.metrics[self._round] = metrics
         return record
 
-    def settings(self) -> list[dict[str, Number]]:
+    def _alike(self, updates: Sequence[Update], models: Sequence[ArrayRecord]) -> list[Message]:
+        """The replies for Flower's own aggregation, some of which goes by the arrays' order."""
+        order = mode(tuple(model) for model in models)
+        replies = alike_replies(
+            [cast(Message, update.reply) for update in updates],
+            [update.metrics for update in updates],
+            getattr(self._layers[-1], "train_metrics_aggr_fn", None),
+        )
+        for reply, model in zip(replies, models, strict=True):
+            reply.content[updates[0].key] = ArrayRecord({name: model[name] for name in order})
+        return replies
+
+    def _settings(self) -> list[dict[str, Number]]:
         """The numbers in the config, and among each layer's attributes."""
         return [
             {name: value for name, value in holder.items() if isinstance(value, Number)}
@@ -176,10 +193,9 @@ class Stage1:
             ],
             "changed": [
                 {name: [first.get(name), now[name]] for name in now if first.get(name) != now[name]}
-                for first, now in zip(self._first_settings, self.settings(), strict=True)
+                for first, now in zip(self._first_settings, self._settings(), strict=True)
             ],
             "names": self.names,
-            "acts_as_mean": self.acts_as_mean,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -188,13 +204,7 @@ class Stage1:
             vars(layer).update({name: saved[name] for name in saved.keys() & vars(layer).keys()})
         for holder, changed in zip(self._holders(), state.get("changed", ()), strict=False):
             holder.update({n: now for n, (first, now) in changed.items() if holder.get(n) == first})
-        self.names, self.acts_as_mean = state.get("names"), state.get("acts_as_mean", True)
-
-
-def _kind(task: Message) -> str:
-    configs = task.content.config_records.values()
-    settings = [item for config in configs for item in config.items() if item[0] != "server-round"]
-    return repr((task.metadata.message_type, settings))
+        self.names = state.get("names")
 
 
 @contextmanager
@@ -211,24 +221,6 @@ def _seeded(seed: str | None) -> Iterator[None]:
         random.setstate(before)
 
 
-def _mean(models: Sequence[Arrays], updates: Sequence[Update]) -> Arrays | None:
-    if any(model.keys() != models[0].keys() for model in models):
-        return None
-    return arrays.average(models, [update.examples for update in updates])
-
-
-def _is_near(result: Arrays, mean: Arrays | None, base: Arrays) -> bool:
-    if mean is None or mean.keys() != result.keys():
-        return False
-    names = [name for name, array in mean.items() if not arrays.is_statistic(name, array)]
-    finite = arrays.finite_part
-    gap, change = (
-        arrays.norm(finite(other[name]) - finite(mean[name]) for name in names)
-        for other in (result, base)
-    )
-    return gap <= _NEAR * change
-
-
 def _is_state(name: str, value: Any) -> bool:
     if name == "current_arrays":
         return False
@@ -239,26 +231,32 @@ def _is_state(name: str, value: Any) -> bool:
     return bool(items) and all(is_array) and all(item.dtype.kind in "fiub" for item in items)
 
 
-def common_metrics(all_metrics: Sequence[Mapping[str, Any]]) -> list[MetricRecord]:
-    """The metrics that all clients report. Flower raises an error if one client's differ."""
-    shapes = [{(key, np.shape(value)) for key, value in m.items()} for m in all_metrics]
-    common = {key for key, _ in set.intersection(*shapes)}
-    return [MetricRecord({k: v for k, v in m.items() if k in common}) for m in all_metrics]
-
-
-def as_stock_replies(
-    updates: Sequence[Update], models: Sequence[ArrayRecord], strict: bool
+def alike_replies(
+    replies: Sequence[Message], all_metrics: Sequence[Mapping[str, Any]], aggregate: object
 ) -> list[Message]:
-    """The replies as the clients' apps made them. If `strict`, cut to what all have alike."""
+    """Replies with no arrays, and only the metrics that all have, as Flower's strategies demand.
+
+    If the function that is to `aggregate` them is Flower's, lists must also be of one length.
+    """
+    by_shape = is_flowers(aggregate)
+    kinds = [{(key, by_shape and np.shape(m[key])) for key in m} for m in all_metrics]
+    common = {key for key, _ in set.intersection(*kinds)}
+    name = next(iter(replies[0].content.metric_records), "metrics")
+    alike = []
+    for reply, metrics in zip(replies, all_metrics, strict=True):
+        kept = MetricRecord({key: value for key, value in metrics.items() if key in common})
+        content = RecordDict({**reply.content.config_records, name: kept})
+        alike.append(flower_internals.with_content(reply, content))
+    return alike
+
+
+def _restored(updates: Sequence[Update], models: Sequence[ArrayRecord]) -> list[Message]:
+    """The replies as the clients' apps made them."""
     replies = []
-    alike = common_metrics([update.metrics for update in updates])
-    for update, model, metrics in zip(updates, models, alike, strict=True):
+    for update, model in zip(updates, models, strict=True):
         reply = cast(Message, update.reply)
-        content: dict[str, Any]
-        if strict:
-            name = next(iter(cast(Message, updates[0].reply).content.metric_records), "metrics")
-            content = {updates[0].key: model, name: metrics, **reply.content.config_records}
-        else:
-            content = {update.key: model, **{k: r.copy() for k, r in reply.content.items()}}
+        content = {name: record.copy() for name, record in reply.content.items()}
+        if update.key and update.key not in content:
+            content = {update.key: model, **content}
         replies.append(flower_internals.with_content(reply, RecordDict(content)))
     return replies

@@ -13,6 +13,8 @@ from hybridflow_utils.errors import InputError
 from hybridflow_utils.settings import resolve
 
 _STRATEGIES = {name: f"{stock.__name__}:{name}" for name in stock.__all__}
+#: Flower's strategies sleep this long between their looks at the clients.
+_POLL_S = 1.0
 
 
 def find_strategy(config: StrategyConfig) -> Any:
@@ -64,17 +66,26 @@ def is_inherited(strategy: stock.Strategy, method: str, *kinds: type) -> bool:
     return any(function is getattr(kind, method) for kind in kinds)
 
 
+def is_flowers(code: object) -> bool:
+    """Whether a class or function is one of those that come with Flower's strategies."""
+    return getattr(code, "__module__", "").startswith(stock.__name__)
+
+
 class BoundedGrid:
     """The grid as a strategy sees it while sampling, which would otherwise wait for ever."""
 
     def __init__(self, grid: Grid, wait_s: float) -> None:
-        self._grid, self._wait_s, self._since = grid, wait_s, time.monotonic()
+        self._grid, self._wait_s = grid, wait_s
+        self._waited_s, self._asked_s = 0.0, time.monotonic()
         self._nodes: list[int] = []
 
     def get_node_ids(self) -> list[int]:
+        # A longer pause is the strategy's own work.
+        self._waited_s += min(time.monotonic() - self._asked_s, _POLL_S)
+        self._asked_s = time.monotonic()
         # Never fewer than before: a strategy waits for the count that it saw first.
         nodes = self._nodes = max(sorted(self._grid.get_node_ids()), self._nodes, key=len)
-        if time.monotonic() - self._since > self._wait_s:
+        if self._waited_s > self._wait_s:
             raise RunError(
                 f"the strategy still wants more than {len(nodes)} clients after {self._wait_s:g} s"
             )

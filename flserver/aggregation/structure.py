@@ -1,7 +1,4 @@
-"""What all sites keep, the global model keeps, whatever an array's name.
-
-A mean of the sites' models keeps it by itself. A step past the mean does not.
-"""
+"""What a mean of the sites' models keeps by itself, and a step past that mean does not."""
 
 import numpy as np
 
@@ -9,32 +6,12 @@ from flcommon import arrays
 from flcommon.arrays import Arrays
 
 
-def may_step_past(name: str, mean: np.ndarray) -> bool:
-    """False for a statistic, and for what may be one: an array of one sign, or a symmetric one."""
-    return not (arrays.is_buffer(name, mean) or arrays.sign(mean) or arrays.is_symmetric(mean))
-
-
 def keep_structure(stepped: Arrays, mean: Arrays) -> Arrays:
-    """`stepped`, with the statistics, zeros, infinite values, signs and ties of `mean`."""
-    kept = {}
+    """`stepped`, with the statistics, zeros, infinite values and signs of `mean`."""
+    kept = dict(mean)
     for name, plain in mean.items():
-        new = stepped[name]
-        if new is plain or arrays.is_statistic(name, plain):
-            kept[name] = plain
-        else:
-            kept[name] = keep_entries(new, plain)
-    return keep_ties(kept, mean)
-
-
-def keep_entries(stepped: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """`keep_structure` for one array of weights."""
-    fixed = (mean == 0) | ~np.isfinite(mean)
-    new = np.where(fixed, mean, stepped) if fixed.any() else stepped
-    sign = arrays.sign(mean)
-    return mean if sign and sign != arrays.sign(new) else new
-
-
-def keep_ties(model: Arrays, mean: Arrays) -> Arrays:
-    for name, (other, transposed) in arrays.ties(mean).items():
-        model[name] = model[other].T if transposed else model[other]
-    return model
+        new = np.where((plain == 0) | ~np.isfinite(plain), plain, stepped[name])
+        # An array of one sign may be a variance, whatever its name.
+        if not arrays.is_statistic(name, plain) and arrays.sign(plain) in (0, arrays.sign(new)):
+            kept[name] = new
+    return kept

@@ -13,7 +13,7 @@ from flcommon import arrays, flower_internals
 from flcommon.arrays import Arrays
 from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, SUM
 from flcommon.codecs.outline import Part
-from flcommon.records import array_bytes, from_array, model_key
+from flcommon.records import array_bytes, from_array, from_record, model_key, to_record
 from flserver.aggregation.stage1 import Stage1
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.orders import Order
@@ -200,19 +200,16 @@ class Dispatcher:
         took_s = self._now() - row.start_s
         try:
             metrics, examples = self._weighted_metrics(content)
-            key = model_key(content, task.order.key)
             if SUM in content and not task.summed:
                 raise ValueError("it holds arrays back, and was not asked to")
-            trained, held = self._channel.read(row.client, content, key, task.base, task.names)
+            key, trained, held, rest = self._decode(task, content)
         except ValueError as error:
             return replace(self._without_update(row, "refused", str(error)), misfit=True)
-        rest = RecordDict(
-            {name: r for name, r in content.items() if name not in (key, HEADER, SUM)}
-        )
         reply, sent = flower_internals.with_content(reply, rest), (*trained, *held)
         del content
         gc.collect(0)  # Flower's `array_records` and its like leave cycles that hold the reply.
         base = {n: old for n, old in task.base.items() if n not in held} if held else task.base
+        trained = {n: a for n, a in trained.items() if n in base and a.shape == base[n].shape}
         update = Update(
             row.client,
             base,
@@ -227,7 +224,28 @@ class Dispatcher:
             key=key,
             sent=sent,
         )
+        update = self._stage1.admit(update)
         return EndedTask(row, update, held=Held(task, held, update) if held else None)
+
+    def _decode(
+        self, task: Task, content: RecordDict
+    ) -> tuple[str, Arrays, dict[str, Part], RecordDict]:
+        """The name of a reply's model, its arrays, those held back, and the records that stay."""
+        client, rest = task.row.client, {n: r for n, r in content.items() if n not in (HEADER, SUM)}
+        is_as_sent = self._stage1.as_flower and not content.get(HEADER)
+        try:
+            key = model_key(content, task.order.key)
+        except ValueError:
+            if self._stage1.is_stock() or not is_as_sent:
+                raise
+            return "", {}, {}, RecordDict(rest)  # The user's own rule knows what to make of it.
+        sent = from_record(content.array_records[key]) if is_as_sent else {}
+        if is_as_sent:  # It need not fit the model, and stays in the reply.
+            rest[key], content = to_record(sent), RecordDict({**content, key: ArrayRecord()})
+        else:
+            del rest[key]
+        decoded, held = self._channel.read(client, content, key, task.base, task.names)
+        return key, sent | decoded, held, RecordDict(rest)
 
     def _complete(self, task: Task, update: Update, content: RecordDict, number: int) -> EndedTask:
         """Add the arrays that were held back to an update."""

@@ -67,6 +67,8 @@ class Method(ABC):
     relays: bool = False
     #: Whether a round goes on without a client to which the controller has no path.
     skips_unreachable: bool = True
+    #: Whether `Stage1.as_flower` holds unless a codec is named. It must merge no late update.
+    as_flower: ClassVar[bool] = False
 
     def __init__(self, model: Arrays, options: Any, stage1: "Stage1") -> None:
         self.model = model

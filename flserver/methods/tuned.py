@@ -27,6 +27,7 @@ class TunedOptions(Settings):
 class Tuned(Composed):
     scheduler = "tuned"
     skips_unreachable = False
+    as_flower = True
     Options = TunedOptions
     options: TunedOptions
 

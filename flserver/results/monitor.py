@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import Literal
 
 from flserver.config import TrainingConfig
@@ -41,9 +42,10 @@ class Monitor:
 
     def watch_losses(self, rows: Sequence[MetricRow]) -> None:
         for row in rows:
-            if row.source in (SERVER, ALL_SITES) and _LOWER_IS_BETTER.search(row.name):
+            if row.source != ALL_SITES and _LOWER_IS_BETTER.search(row.name):
                 first, _ = self._losses.get((row.source, row.name), (row.value, 0))
-                self._losses[row.source, row.name] = first, row.value
+                if 0 < abs(first) < math.inf:  # An app may report 0 or NaN until it has a loss.
+                    self._losses[row.source, row.name] = first, row.value
 
     def observe(self, number: int, end_s: float, rows: Sequence[MetricRow], full: bool) -> bool:
         """Take the rows that came with a round. Return whether its model is the best so far.
@@ -53,7 +55,7 @@ class Monitor:
         self.watch_losses(rows)
         own = {(row.source, row.name): row.value for row in rows if row.round == number}
         self.metric = self.metric or self._choose(list(own), full)
-        if self.metric is None or self.metric not in own:
+        if self.metric is None or math.isnan(own.get(self.metric, math.nan)):
             return False
         value = own[self.metric]
         sign = -1 if goal_of(self.metric[1], self._config.monitor_goal) == "min" else 1
@@ -103,15 +105,17 @@ class Monitor:
             )
 
     def divergence(self) -> str | None:
-        """What shows that the run has diverged, if the main loss of any source does.
+        """What shows that the run has diverged, if the server's main loss or most sites' does.
 
         The main one is the largest at first. A term that is phased in may grow by any factor.
         """
-        main = {}
-        for (source, name), (first, last) in sorted(self._losses.items(), key=lambda i: i[1][0]):
-            if math.isfinite(first):
-                main[source, name.startswith(TRAINING)] = f"{source}/{name}", first, last
-        for name, first, last in main.values():
-            if not last <= MOST_LOSS_GROWTH * max(abs(first), 1):
-                return f"{name} went from {first:.3g} to {last:.3g}"
-        return None
+        main = {
+            (source, name.startswith(TRAINING)): (name, first, last)
+            for (source, name), (first, last) in sorted(self._losses.items(), key=lambda i: i[1][0])
+        }
+        signs = defaultdict(list)
+        for (source, is_training), (name, first, last) in main.items():
+            is_sound = last <= MOST_LOSS_GROWTH * max(abs(first), 1)
+            sign = "" if is_sound else f"{source}/{name} went from {first:.3g} to {last:.3g}"
+            signs[source == SERVER, is_training].append(sign)
+        return max(map(median_low, signs.values()), default="") or None

@@ -10,7 +10,6 @@ from typing import Any
 
 from flwr.app import MetricRecord
 
-from flcommon import arrays
 from flcommon.arrays import Arrays
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
@@ -34,9 +33,6 @@ log = logging.getLogger(__name__)
 
 Evaluate = Callable[[int, Arrays], MetricRecord | None]
 OnRound = Callable[[RoundRow, Arrays, MetricRecord], None]
-
-#: A run has diverged if its weights end this many times larger than after its first round.
-MOST_WEIGHT_GROWTH = 1e6
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,6 @@ class Recorder:
         self._monitor = Monitor(config)
         self._totals = Totals()
         self._in_flight: list[TaskRow] = []
-        self._first_norm: float | None = None
         self._worker = ThreadPoolExecutor(1, "recorder")
         self._pending: Future[None] | None = None
 
@@ -84,7 +79,6 @@ class Recorder:
         assert self._store
         self.model, self._totals = state["result"], Totals(**state["totals"])
         self._in_flight = [TaskRow(**row) for row in state["in_flight"]]
-        self._first_norm = state.get("first_norm")
         self.rounds = self._store.past_rounds()
         written_in, latest = defaultdict(list), 0
         for metric in self._store.past_metrics():
@@ -140,7 +134,6 @@ class Recorder:
         self.rounds.append(row)
         self.model, self._in_flight = model, finished.in_flight
         self._totals = self._totals.plus(finished.ended)
-        self._first_norm = self._first_norm or arrays.norm(arrays.weights(model).values())
         if self._store:
             if is_best:
                 self._store.keep_best(model)
@@ -163,7 +156,6 @@ class Recorder:
             "result": self.model,
             "totals": vars(self._totals),
             "in_flight": [vars(task) for task in self._in_flight],
-            "first_norm": self._first_norm,
             "monitor": [self._config.monitor, self._monitor.metric],
         }
 
@@ -174,17 +166,11 @@ class Recorder:
             self._store.add_tasks(self._in_flight)
         self._in_flight = []
 
-    def _divergence(self) -> str | None:
-        first, last = self._first_norm or 0, arrays.norm(arrays.weights(self.model).values())
-        has_grown = first and last > MOST_WEIGHT_GROWTH * max(first, 1)
-        growth = f"the weights' norm went from {first:.3g} to {last:.3g}" if has_grown else None
-        return self._monitor.divergence() or growth
-
     def finish(self, evaluation_bytes: int, **facts: Any) -> Summary:
         """Write the final model and the summary. Raises RunError if the run has diverged."""
         self._close_tasks()
         monitor, totals, last = self._monitor, self._totals, self.rounds[-1]
-        if sign := self._divergence():
+        if sign := monitor.divergence():
             best = f"; best.safetensors is round {monitor.best_round}'s model"
             raise RunError(
                 f"training diverged: {sign}. Lower the clients' learning rate"

@@ -1,28 +1,28 @@
-"""The strategy's federated evaluation, which runs beside the next round's training."""
+"""The strategy's federated evaluation, beside the next round's training where that is safe."""
 
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
 
 from flcommon import flower_internals
 from flcommon.arrays import Arrays
 from flcommon.records import array_bytes, copy_of, to_record
-from flserver.aggregation.stage1 import Stage1, common_metrics
-from flserver.aggregation.strategy import BoundedGrid, is_inherited
+from flserver.aggregation.stage1 import Stage1, alike_replies
+from flserver.aggregation.strategy import BoundedGrid, is_flowers
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.orders import to_orders
+from flserver.errors import RunError
 from flserver.grids.base import TimedGrid
 from flserver.results.rows import ALL_SITES, MetricRow, metric_rows, site_source
 
 log = logging.getLogger(__name__)
 
-#: How long a strategy may wait for as many clients as it wants: in any round, and in the last.
-SAMPLE_WAIT_S, LAST_SAMPLE_WAIT_S = 0.5, 10.0
+#: How long a strategy may wait for as many clients as it wants.
+SAMPLE_WAIT_S = 10.0
 
 
 @dataclass
@@ -50,37 +50,30 @@ class SiteEvaluation:
         self._unable: set[str] = set()
         self._rows: list[MetricRow] = []
         self._latest: dict[str, Message] = {}
-        # None until it is known whether the strategy's own code sets anything by the metrics.
-        self._steers: bool | None = None
-        evaluating, *training = (
-            not is_inherited(stage1.strategy, step, FedAvg)
-            for step in ("aggregate_evaluate", "configure_train", "aggregate_train")
-        )
-        if not evaluating or any(training):
-            self._steers = evaluating
-
-    @property
-    def holds_up_training(self) -> bool:
-        """Whether the next round's tasks may depend on this evaluation."""
-        return self._steers is not False
+        self._too_few = 0  # The strategy has waited in vain with this many sites.
+        strategy = stage1.strategy
+        self._aggregate = getattr(strategy, "evaluate_metrics_aggr_fn", None)
+        #: Whether code of the user's sees this evaluation, and so may steer the next round by it.
+        self.holds_up_training = not (is_flowers(type(strategy)) and is_flowers(self._aggregate))
 
     def begin(self, number: int, model: Arrays, busy: Callable[[str], bool], last: bool) -> bool:
         """Ask the sites that the strategy picks. Return False if their turn is in a later round."""
         if self._every and number % self._every and not last:
             return False
-        if self._every and {site.name for site in self._grid.sites().values()} - self._unable:
+        if self._every and len(self._grid.sites()) > self._too_few:
             self._ask(number, model, busy, last)
         return True
 
     def _ask(self, number: int, model: Arrays, busy: Callable[[str], bool], last: bool) -> None:
         record = to_record(model)
-        grid = cast(Grid, BoundedGrid(self._grid, LAST_SAMPLE_WAIT_S if last else SAMPLE_WAIT_S))
+        grid = cast(Grid, BoundedGrid(self._grid, SAMPLE_WAIT_S))
         try:
             strategy = self._stage1.strategy
             messages = strategy.configure_evaluate(number, copy_of(record), self._config, grid)
             orders = to_orders(messages, record, self._grid.sites())
         except Exception as error:  # Nothing that goes wrong here is worth the trained model.
             log.warning("round %d: the sites do not evaluate: %r", number, error)
+            self._too_few = len(self._grid.sites()) if isinstance(error, RunError) else 0
             return
         skipped = self._unable | (set() if last else {site for site, _ in self._asked.values()})
         contents = {site: order.content() for site, order in orders.items() if site not in skipped}
@@ -91,10 +84,7 @@ class SiteEvaluation:
             self._asked[message_id] = site, number
             size = array_bytes(*content.array_records.values())
             self.bytes_sent += self._grid.wire_bytes(size)
-        if contents:
-            self._open = _OpenRound(
-                number, {site for site in contents if not busy(site)}, orders.keys()
-            )
+        self._open = _OpenRound(number, {s for s in contents if not busy(s)}, orders.keys())
 
     def is_complete(self) -> bool:
         """Take the replies that have come, and say whether all that are expected are in."""
@@ -124,16 +114,16 @@ class SiteEvaluation:
         """Aggregate the replies so far. Return the new rows, also those of late replies."""
         self.is_complete()
         closed, self._open = self._open, None
-        if closed and closed.replies:
-            before = self._stage1.settings()
+        if closed:
+            strategy, replies = self._stage1.strategy, self._with_latest(closed)
             try:
-                replies = self._alike(self._with_latest(closed))
-                metrics = self._stage1.strategy.aggregate_evaluate(closed.number, replies)
+                if replies and is_flowers(strategy.aggregate_evaluate):
+                    records = [next(iter(r.content.metric_records.values())) for r in replies]
+                    replies = alike_replies(replies, records, self._aggregate)
+                metrics = strategy.aggregate_evaluate(closed.number, replies)
             except Exception as error:
                 log.warning("round %d: the sites' metrics do not add up: %r", closed.number, error)
                 metrics = None
-            if self._steers is None or self._stage1.settings() != before:
-                self._steers = self._steers or self._stage1.settings() != before
             if metrics is not None:
                 self.aggregates[closed.number] = metrics
                 self._rows += metric_rows(closed.number, ALL_SITES, metrics)
@@ -154,16 +144,3 @@ class SiteEvaluation:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.bytes_sent = state.get("bytes_sent", 0)
-
-    def _alike(self, replies: list[Message]) -> list[Message]:
-        """For Flower's own aggregation, only the metrics that every site reports."""
-        if not is_inherited(self._stage1.strategy, "aggregate_evaluate", FedAvg):
-            return replies
-        records = [next(iter(reply.content.metric_records.values())) for reply in replies]
-        name = next(iter(replies[0].content.metric_records))
-        return [
-            flower_internals.with_content(
-                reply, RecordDict({**reply.content.config_records, name: m})
-            )
-            for reply, m in zip(replies, common_metrics(records), strict=True)
-        ]

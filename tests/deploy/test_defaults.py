@@ -111,13 +111,12 @@ def test_no_reply_with_further_arrays_is_shown_to_a_strategy_twice():
     assert sorted(seen) == list(range(48))
 
 
-@pytest.mark.parametrize("shown_by", ["loss", "weights"])
-def test_a_diverged_run_is_no_success(shown_by, tmp_path):
+def test_a_diverged_run_is_no_success(tmp_path):
     def fit(site, model, _):
         size = float(np.square(model["w"]).mean())
-        return {"w": -3 * model["w"]}, {"loss": size} if shown_by == "loss" else {}
+        return {"w": -3 * model["w"]}, {"loss": size}
 
-    with pytest.raises(RunError, match=f"diverged.*{shown_by}"):
+    with pytest.raises(RunError, match=r"diverged.*loss"):
         start("own", grid_of(fit, [1, 1]), {"w": normal(4, 4)}, 16, out=tmp_path)
     assert not (tmp_path / "summary.json").exists()
 
@@ -183,7 +182,7 @@ def test_what_all_sites_keep_the_global_model_keeps(way, strategy, bytes_per_s, 
     first |= {"mask": mask, "lowest seen": np.array(np.inf, np.float32)}
     grid = grid_of(fit, [1, 1, 1, 5], bytes_per_s)
     with np.errstate(invalid="ignore"):  # Flower's optimisers subtract infinities.
-        model = trained(way, grid, first, 12, strategy, out=tmp_path)
+        model = trained(way, grid, first, 12, strategy, out=tmp_path, method="fedavg")
     assert np.array_equal(model["pruned"] != 0, rank > 0.6)
     assert np.array_equal(model["same"], model["a"]) and np.array_equal(
         model["flipped"].T, model["a"]
@@ -221,14 +220,14 @@ def test_the_arrays_that_sites_return_may_change(way, early, late):
 def test_an_array_that_the_model_lacks_is_refused_at_once_by_name():
     grid = grid_of(lambda site, model, _: (model | {"extra": np.ones(2)}, {}), [1, 1])
     with pytest.raises(RunError, match="'extra' is not in the model"):
-        start("own", grid, {"w": np.ones(2)}, 3)
+        start("own", grid, {"w": np.ones(2)}, 3, method="hybridflow")
     assert grid.now() < 2
 
 
 def test_weights_that_began_as_integers_are_not_rounded_in_silence():
     grid = grid_of(lambda site, model, _: ({"w": model["w"] + 0.3}, {}), [1, 1])
     with pytest.raises(RunError, match="'w' holds fractions, but began as int64"):
-        start("own", grid, {"w": np.array([0, 0])}, 3)
+        start("own", grid, {"w": np.array([0, 0])}, 3, method="hybridflow")
 
 
 def test_one_site_may_move_where_the_others_stand_still():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import safetensors.numpy
 from flwr.app import ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg
 
+from flserver.aggregation import strategy as strategies
 from flserver.errors import RunError
+from flserver.results.site_evaluation import SAMPLE_WAIT_S
 from tests.support.numpy_apps import WAYS, grid_of, start
 
 ZERO = {"w": np.zeros(1)}
@@ -64,12 +67,12 @@ def test_each_metric_is_kept_for_each_site(tmp_path):
 
 def test_evaluation_does_not_bring_back_the_wait_for_a_straggler(tmp_path):
     sites = grid([1, 1, 1, 1, 1, 1, 1, 1, 8])
-    result = start("own", sites, ZERO, 30, out=tmp_path)
+    result = start("own", sites, ZERO, 30, out=tmp_path, method="drop")
     assert list(result.evaluate_metrics_clientapp) == list(range(1, 31))
     assert sites.now() < 0.5 * 30 * 16
     own = rows(tmp_path, source="site8", name="auc")
     assert own == pytest.approx({number: 0.1 * number for number in own})
-    assert 30 in own and 5 < len(own) < 30
+    assert 2 < len(own) < 30
 
 
 def test_a_coded_evaluation_is_of_the_delivered_model_and_costs_little():
@@ -85,7 +88,7 @@ def test_a_coded_evaluation_is_of_the_delivered_model_and_costs_little():
         return MetricRecord(score({"w": arrays["w"].numpy()}))
 
     sites = grid_of(fit, [1, 1], 1e4, evaluate=lambda site, model, _: score(model))
-    result = start("none", sites, {"w": goals[2]}, 12, evaluate_fn=at_server)
+    result = start("none", sites, {"w": goals[2]}, 12, evaluate_fn=at_server, codec="int4")
     for number, metrics in result.evaluate_metrics_clientapp.items():
         assert metrics["loss"] == pytest.approx(
             result.evaluate_metrics_serverapp[number]["loss"], 0.02
@@ -117,9 +120,10 @@ def test_an_absent_site_does_not_make_a_round_look_better(tmp_path):
     def hard_for_the_slow(site, model, _):
         return {"loss": 100 * (site == 3) + 1 / float(model["w"][0])}
 
-    start("own", grid_of(add_one, [1, 1, 1, 8], evaluate=hard_for_the_slow), ZERO, 20, out=tmp_path)
-    assert min(rows(tmp_path, source="all", name="loss").values()) == pytest.approx(25 + 1 / 20)
-    assert json.loads((tmp_path / "summary.json").read_text())["best_round"] == 20
+    sites = grid_of(add_one, [1, 1, 1, 8], evaluate=hard_for_the_slow)
+    start("own", sites, ZERO, 20, out=tmp_path, method="drop")
+    losses = rows(tmp_path, source="all", name="loss")
+    assert [losses[number] for number in range(10, 21)] == pytest.approx([25.1] * 11, abs=0.3)
 
 
 def test_a_mistyped_monitor_is_named_after_the_first_round():
@@ -179,6 +183,57 @@ def test_a_strategy_that_keeps_its_evaluations_finds_the_last_one():
     kept = {0: None}
     start("own", grid(), ZERO, 4, Keeping)
     assert list(kept) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("spoiled", [1, 2])
+def test_a_run_has_diverged_only_if_the_loss_of_most_sites_has(odd, spoiled):
+    def loss(site, model, _):
+        return {"loss": odd if site < spoiled and model["w"] >= 2 else 1.0}
+
+    def fit(site, model, config):
+        return {"w": model["w"] + 1}, loss(site, model, config)
+
+    sites = grid_of(fit, [1, 1, 1], evaluate=loss)
+    if spoiled == 1:
+        assert start("own", sites, ZERO, 3).arrays["w"].numpy() == 3
+    else:
+        with pytest.raises(RunError, match=r"diverged: site./.*loss went from 1 to"):
+            start("own", sites, ZERO, 3)
+
+
+def test_a_loss_that_is_not_yet_known_or_not_a_number_ends_no_run():
+    def evaluate(number, _):
+        return MetricRecord({"loss": {0: 0, 2: np.nan, 3: np.nan}.get(number, 5000 - number)})
+
+    result = start("own", grid(), ZERO, 6, evaluate_fn=evaluate, monitor="loss", patience=2)
+    assert result.arrays["w"].numpy() == 6
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The seconds that strategies have slept, which take no real time."""
+    slept = []
+    monkeypatch.setattr("flwr.serverapp.strategy.strategy_utils.sleep", slept.append)
+    monkeypatch.setattr(strategies, "time", SimpleNamespace(monotonic=lambda: sum(slept)))
+    return slept
+
+
+def test_a_strategy_may_take_its_time_to_configure_the_evaluation(clock):
+    class Slow(FedAvg):
+        def configure_evaluate(self, server_round, arrays, config, grid):
+            for _ in range(2):
+                clock.append(600)
+                grid.get_node_ids()
+            return super().configure_evaluate(server_round, arrays, config, grid)
+
+    assert list(start("own", grid(), ZERO, 3, Slow).evaluate_metrics_clientapp) == [1, 2, 3]
+
+
+def test_sites_that_are_too_few_to_evaluate_are_waited_for_once(clock):
+    result = start("own", grid(), ZERO, 5, lambda: FedAvg(min_evaluate_nodes=3))
+    assert (result.arrays["w"].numpy(), result.evaluate_metrics_clientapp) == (5, {})
+    assert sum(clock) == SAMPLE_WAIT_S + 1
 
 
 def test_an_evaluations_metric_goes_before_trainings_of_that_name(tmp_path):

@@ -73,7 +73,7 @@ def test_an_absurd_count_is_refused(count, codec):
     assert from_record(outcome.arrays)["bn.num_batches_tracked"] == 2 * 2**40
 
 
-@pytest.mark.parametrize("method", ["tuned", "hybridflow", "fedbuff"])
+@pytest.mark.parametrize("method", ["fedavg", "hybridflow", "fedbuff"])
 @pytest.mark.parametrize("codec", ["none", "int4"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_a_model_keeps_its_types_and_names_across_a_resume(tmp_path, dtype, codec, method):

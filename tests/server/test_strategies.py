@@ -1,6 +1,7 @@
 """Flower's strategies as stage 1, and what its privacy wrappers promise."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +53,9 @@ class Ledger:
     def compose(self, _):
         self.releases += 1
 
+    def would_exceed(self, _):
+        return self.releases + 1 > self.config.max_epsilon
+
     def get_privacy_spent(self):
         return SimpleNamespace(epsilon=0.0, delta=0.0, num_releases=self.releases)
 
@@ -90,6 +94,57 @@ def test_an_update_past_its_deadline_stays_out_of_a_private_model(method):
 def test_nothing_is_released_with_too_few_updates_for_the_noise():
     strategy = ServerClipping(stock.FedAvg(), 1, CLIP, 4)
     assert moved(train_with(strategy, sites(d=Client(tamper=die)), WEIGHTS, rounds=2)) == 0
+
+
+def released(inner, wrapper=ServerClipping, rounds=1, **odd):
+    """The noiseless model of three clients that barely move and an odd one."""
+    grid = ScriptedGrid(**{name: Client(goal=1e-9) for name in "abc"}, odd=Client(**odd))
+    outcome = train_with(wrapper(inner, 0, CLIP, 4), grid, WEIGHTS, rounds=rounds)
+    assert outcome.summary.updates_refused == 0
+    return outcome
+
+
+@pytest.mark.parametrize("wrapper", [ServerClipping, ClientClipping])
+@pytest.mark.parametrize("examples", [0, 10, 10**4, 10**9, np.nan])
+@pytest.mark.parametrize("goal", [1, 1e12])
+def test_any_site_moves_a_private_model_by_its_share_of_the_norm(wrapper, examples, goal):
+    outcome = released(stock.FedAvg(), wrapper, goal=goal, examples=examples)
+    assert moved(outcome) == pytest.approx(CLIP / 4, rel=1e-3)
+
+
+@pytest.mark.parametrize("goal", [0, np.nan, np.inf])
+def test_an_empty_or_unsound_update_does_not_withhold_a_release(goal):
+    alike = moved(released(stock.FedAvg(), goal=1e-9))
+    assert moved(released(stock.FedAvg(), goal=goal)) == pytest.approx(0.75 * alike, rel=1e-3)
+
+
+def test_momentum_sees_only_the_noised_mean(monkeypatch):
+    """With the noise given, each model is then a function of the models before it."""
+    monkeypatch.setattr(np.random, "normal", lambda _, __, shape: np.ones(shape))
+    inner = stock.FedAvgM(server_momentum=0.9)
+    model = from_record(released(inner, rounds=2, goal=1e-9).arrays)["w"]
+    assert model == pytest.approx(1 + 0.9 + 1, abs=CLIP)
+
+
+def test_a_strategy_that_is_no_mean_is_refused_under_a_wrapper():
+    with pytest.raises(InputError, match="sized for a mean, which Krum is not"):
+        released(stock.Krum())
+
+
+def test_an_exhausted_budget_ends_the_run_with_its_last_model(tmp_path):
+    def start(allowed, out):
+        ledger = Ledger()
+        ledger.config = replace(ledger.config, max_epsilon=allowed)
+        strategy = ServerClipping(stock.FedAvg(), 1e-9, CLIP, 2, accountant=ledger)
+        grid = ScriptedGrid(a=Client(), b=Client(examples=99))
+        return train_with(strategy, grid, WEIGHTS, out=out, resume=True, rounds=9)
+
+    for allowed in (3, 3, 4):
+        outcome = start(allowed, tmp_path)
+        assert outcome.summary.rounds == allowed
+        assert moved(outcome) == pytest.approx(allowed * CLIP, rel=1e-3)
+    with pytest.raises(InputError, match="allows no round"):
+        start(0.5, None)
 
 
 def test_no_codec_rounds_an_update_that_its_client_has_clipped():
