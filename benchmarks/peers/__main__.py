@@ -6,23 +6,19 @@ Finished parts in `--out` are reused: delete a part's folder to measure it again
 
 import argparse
 import json
-import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from benchmarks.peers import flower, ring
+from benchmarks.peers.timing import Figures, cautions, timed
 from benchmarks.peers.training import EXCHANGES, SCENARIO, SEARCHES, search, train
 from flserver.errors import RunError
 from hybridflow_utils.errors import InputError
 from hybridflow_utils.files import write_atomic
-from mininet_topos import sandbox
 from mininet_topos.linux import EmulationError
 from testbed.config import load
-from testbed.emulation.job import EmulationJob, User
 from testbed.folder import CONFIG
 
 #: At the clients' rates that tuning-medium.yaml finds with short tasks and without.
@@ -35,8 +31,6 @@ Mininet, with sites that sleep the stated compute time and exchange a model's by
 passes is that of the same synchronous arithmetic with real training, in the simulator, at the
 best of the clients' rates."""
 
-Figures = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Row:
@@ -46,19 +40,6 @@ class Row:
     rate: float | None = None
     passes: int | None = None
     time_s: float | None = None
-
-
-def timed(out: Path, measure: Callable[[str], Figures], overrides: Sequence[str]) -> Figures:
-    """Time a peer on Mininet, unless `out` has its figures."""
-    result = out / "times.json"
-    if not result.exists():
-        print(f"running {out}", file=sys.stderr)
-        config = load(SCENARIO, overrides)
-        shutil.rmtree(out, ignore_errors=True)
-        (out / "logs").mkdir(parents=True)
-        job = EmulationJob(out=out, resume=False, quiet=True, user=User.current(), config=config)
-        write_atomic(result, json.dumps(sandbox.call(measure, job.model_dump_json()), indent=2))
-    return json.loads(result.read_bytes())
 
 
 def peer_rows(out: Path, runs: dict[str, Figures], overrides: Sequence[str]) -> Iterator[Row]:
@@ -92,16 +73,6 @@ def print_table(own: list[Row], peers: list[Row]) -> None:
     print(*("| " + " | ".join(line) + " |" for line in lines), sep="\n")
 
 
-def cautions(runs: dict[str, Figures]) -> Iterator[str]:
-    """Where this machine may have set a time."""
-    for name, run in runs.items():
-        if run["cpu_bound"]:
-            busy, behind = run["cpu_busy_share"], run["switch_behind_share"]
-            yield f"{name} was CPU-bound: cores busy {busy:.0%}, switches behind {behind:.0%}"
-        if run.get("tasks_overran") or any(f["overran"] for f in run.get("forms", {}).values()):
-            yield f"{name} had tasks that took longer than their stated compute time"
-
-
 def benchmark(out: Path, overrides: list[str], tuned: list[str], parts: list[str]) -> None:
     """Measure the parts that `out` lacks. With all parts, print the table."""
     load(SCENARIO, overrides + tuned)  # Refuses a mistake before it is on record.
@@ -115,7 +86,7 @@ def benchmark(out: Path, overrides: list[str], tuned: list[str], parts: list[str
         if part in TUNED:
             runs[part] = train(out / part, overrides + TUNED[part] + tuned).model_dump()
         elif part in PEERS:
-            runs[part] = timed(out / part, PEERS[part], overrides)
+            runs[part] = timed(out / part, PEERS[part], load(SCENARIO, overrides))
         else:
             for name in SEARCHES:
                 search(out / part, name, overrides)

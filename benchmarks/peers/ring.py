@@ -58,7 +58,7 @@ def best_order(layout: Layout, yields: bool) -> list[Host]:
     return min((improved(rng.sample(sites, len(sites))) for _ in range(RESTARTS)), key=cost)
 
 
-def measure(job_json: str) -> dict[str, Any]:
+def measure(job_json: str, counts: Sequence[int] = EXCHANGES) -> dict[str, Any]:
     """In a sandbox: the seconds of a task and its exchange, for each count of them in a pass."""
     from benchmarks.peers.hosts import Hosts  # Imports Mininet, which a machine may lack.
 
@@ -66,7 +66,7 @@ def measure(job_json: str) -> dict[str, Any]:
     config, result = hosts.config, SHARED / "result.json"
     assert isinstance(config.client.compute_s, float)
     order = best_order(hosts.layout, config.network.background.protocol == "tcp")
-    tasks_s = [config.client.compute_s / count for count in EXCHANGES for _ in range(REPEATS)]
+    tasks_s = [config.client.compute_s / count for count in counts for _ in range(REPEATS)]
     for rank, host in enumerate(reversed(order)):  # Gloo's ring sends to the rank below.
         hosts.start(
             *(host.name, host.name, sys.executable, "-m", "benchmarks.peers.ring_site"),
@@ -75,5 +75,10 @@ def measure(job_json: str) -> dict[str, Any]:
         )
     facts = hosts.measure(GO, result)
     times_s = json.loads(result.read_bytes())
-    by_count = {str(n): times_s[i * REPEATS :][:REPEATS] for i, n in enumerate(EXCHANGES)}
+    by_count = {str(n): times_s[i * REPEATS :][:REPEATS] for i, n in enumerate(counts)}
     return facts | {"order": [host.name for host in order], "exchanges_s": by_count}
+
+
+def measure_rounds(job_json: str) -> dict[str, Any]:
+    """`measure` with one exchange a pass."""
+    return measure(job_json, [1])

@@ -36,13 +36,13 @@ class Best:
     rate: float
 
 
-def train(out: Path, overrides: Sequence[str]) -> Summary:
+def train(out: Path, overrides: Sequence[str], scenario: Path = SCENARIO) -> Summary:
     """Run the scenario, unless `out` holds a finished run."""
     if is_finished(out):
         return read_summary(out)
     print(f"running {out}", file=sys.stderr)
     shutil.rmtree(out, ignore_errors=True)
-    return run(load(SCENARIO, overrides), out, quiet=True)
+    return run(load(scenario, overrides), out, quiet=True)
 
 
 def search(out: Path, name: str, overrides: Sequence[str]) -> Best | None:
