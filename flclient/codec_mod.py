@@ -6,6 +6,7 @@ the rounding error of its last upload in the client's context.
 
 from contextlib import suppress
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 
@@ -93,10 +94,11 @@ def _encode_reply(
 ) -> None:
     content = reply.content = reply.content.copy()
     key = model_key(content, sent_key)
-    if upload.codec == NONE and not summed:
+    sent = from_record(content.array_records[key])
+    if upload.codec == NONE and not (summed and _keeps_form(sent, base)):
         content[HEADER] = ConfigRecord()
         return
-    trained = arrays.conform(from_record(content.array_records[key]), base)
+    trained = arrays.conform(sent, base)
     owed = context.state.array_records.setdefault(RESIDUAL, ArrayRecord())
     if summed and (held := held_update.hold(upload, base, trained, context)):
         content[SUM], data = held
@@ -104,3 +106,13 @@ def _encode_reply(
         data = changes.pack(upload, base, trained, owed)
     content[key] = to_record({CHANGE: data})
     content[HEADER] = ConfigRecord({"key": key})
+
+
+def _keeps_form(sent: Arrays, base: Arrays) -> bool:
+    """Whether FedAvg's mean of such replies has the names, shapes and types of a mean of `base`."""
+    return list(sent) == list(base) and all(
+        new.shape == old.shape
+        and np.can_cast(new.dtype, old.dtype)
+        and np.result_type(new, 1.0) == np.result_type(old, 1.0)
+        for new, old in zip(sent.values(), base.values(), strict=True)
+    )

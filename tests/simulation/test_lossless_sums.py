@@ -54,6 +54,14 @@ def trained_models(random, sites):
     return base, trained
 
 
+def fedavg(trained, examples):
+    replies = [
+        RecordDict({"arrays": to_record(each), "metrics": MetricRecord({"n": int(count)})})
+        for each, count in zip(trained, examples, strict=True)
+    ]
+    return from_record(aggregate_arrayrecords(replies, "n"))
+
+
 def run(monkeypatch, base, trained, examples, **settings):
     monkeypatch.setattr(test_relay, "SITES", len(trained))
     monkeypatch.setattr(test_relay, "EXAMPLES", examples)
@@ -80,11 +88,7 @@ def test_every_entry_is_as_exact_as_flowers_fedavg(seed, monkeypatch):
     assert {"float32 tiny beside huge", "float64 newly pruned", "float16 sparse"} <= summed
     assert "float32 all collapse" not in summed
 
-    replies = [
-        RecordDict({"arrays": to_record(each), "metrics": MetricRecord({"n": int(count)})})
-        for each, count in zip(trained, examples, strict=True)
-    ]
-    flowers = from_record(aggregate_arrayrecords(replies, "n"))
+    flowers = fedavg(trained, examples)
     for name, old in base.items():
         values = np.array([each[name] for each in trained], np.longdouble)
         true, size = (np.average(each, 0, examples) for each in (values, np.abs(values)))
@@ -99,6 +103,30 @@ def test_every_entry_is_as_exact_as_flowers_fedavg(seed, monkeypatch):
         if old.dtype == np.float32 and old.ndim == 2:
             ours, theirs = (np.linalg.norm(np.float64(m[name] - true)) for m in (model, flowers))
             assert ours <= theirs, name
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_summed"),
+    [
+        (lambda w, n: {"w": w, "n": n}, True),
+        (lambda w, n: {"w": w.astype(np.float64) / 3, "n": n}, False),
+        (lambda w, n: {"n": n, "w": w}, False),
+        (lambda w, n: {"w": w}, False),
+        (lambda w, n: {"w": w[1:], "n": n}, False),
+    ],
+    ids=["counts", "wider", "reordered", "fewer", "reshaped"],
+)
+def test_a_reply_of_another_form_is_not_summed_and_gives_flowers_mean(
+    reply, is_summed, monkeypatch
+):
+    weights = np.random.default_rng(0).standard_normal((9, 100, 100), np.float32)
+    base, examples = {"w": weights[8], "n": np.array(0.5)}, np.arange(10, 18)
+    trained = [reply(weights[site], np.array(site)) for site in range(8)]
+    (model, grid), flowers = run(monkeypatch, base, trained, examples), fedavg(trained, examples)
+    assert len(grid.sums) == is_summed
+    assert [(n, a.dtype) for n, a in model.items()] == [(n, a.dtype) for n, a in flowers.items()]
+    for name, mean in flowers.items():
+        np.testing.assert_allclose(model[name], mean, atol=8 * np.finfo(mean.dtype).eps)
 
 
 def test_a_site_sends_little_more_than_its_float32_model(monkeypatch, tmp_path):
