@@ -12,7 +12,7 @@ import networkx as nx
 
 from benchmarks.peers.training import EXCHANGES
 from mininet_topos.topology import Host, Layout
-from testbed.emulation.job import GO, SHARED
+from testbed.emulation.job import GO, SHARED, EmulationJob
 
 #: Exchanges that are timed for each length of task.
 REPEATS = 4
@@ -58,7 +58,9 @@ def best_order(layout: Layout, yields: bool) -> list[Host]:
     return min((improved(rng.sample(sites, len(sites))) for _ in range(RESTARTS)), key=cost)
 
 
-def measure(job_json: str, counts: Sequence[int] = EXCHANGES) -> dict[str, Any]:
+def measure(
+    job_json: str, counts: Sequence[int] = EXCHANGES, repeats: int = REPEATS
+) -> dict[str, Any]:
     """In a sandbox: the seconds of a task and its exchange, for each count of them in a pass."""
     from benchmarks.peers.hosts import Hosts  # Imports Mininet, which a machine may lack.
 
@@ -66,7 +68,7 @@ def measure(job_json: str, counts: Sequence[int] = EXCHANGES) -> dict[str, Any]:
     config, result = hosts.config, SHARED / "result.json"
     assert isinstance(config.client.compute_s, float)
     order = best_order(hosts.layout, config.network.background.protocol == "tcp")
-    tasks_s = [config.client.compute_s / count for count in counts for _ in range(REPEATS)]
+    tasks_s = [config.client.compute_s / count for count in counts for _ in range(repeats)]
     for rank, host in enumerate(reversed(order)):  # Gloo's ring sends to the rank below.
         hosts.start(
             *(host.name, host.name, sys.executable, "-m", "benchmarks.peers.ring_site"),
@@ -75,10 +77,12 @@ def measure(job_json: str, counts: Sequence[int] = EXCHANGES) -> dict[str, Any]:
         )
     facts = hosts.measure(GO, result)
     times_s = json.loads(result.read_bytes())
-    by_count = {str(n): times_s[i * REPEATS :][:REPEATS] for i, n in enumerate(counts)}
+    by_count = {str(n): times_s[i * repeats :][:repeats] for i, n in enumerate(counts)}
     return facts | {"order": [host.name for host in order], "exchanges_s": by_count}
 
 
 def measure_rounds(job_json: str) -> dict[str, Any]:
-    """`measure` with one exchange a pass."""
-    return measure(job_json, [1])
+    """`measure` with one exchange a pass, for the config's rounds after the first."""
+    config = EmulationJob.model_validate_json(job_json).config
+    assert config
+    return measure(job_json, [1], config.training.rounds - 1)
