@@ -173,7 +173,7 @@ def _first_model(record: ArrayRecord) -> Arrays:
         model = from_record(record)
     except ValueError as error:
         raise InputError(f"initial_arrays: {error}") from error
-    if not size_bytes(model):
+    if not model:
         raise InputError("initial_arrays is empty; it must hold the model that the sites train")
     if lack := memory.shortage(MODELS_NEEDED * size_bytes(model)):
         raise InputError(f"training this model {lack}")

@@ -168,13 +168,10 @@ class PrivateStage1(Stage1):
             log.info("round %d has spent the privacy budget, and is the last", self._round)
         return released
 
-    def state(self) -> dict[str, Any]:
-        """Also the budget that is spent."""
-        return super().state() | {"budget": self._accountant and self._accountant.state_dict()}
-
     def restore(self, state: dict[str, Any]) -> None:
+        """Format 1 kept the budget and an adapted norm here."""
         super().restore(state)
         if self._accountant and state.get("budget"):
             self._accountant.load_state_dict(state["budget"])
         if hasattr(self._wrapper, "target_clipped_quantile") and "adapted_norm" in state:
-            self._wrapper.clipping_norm = state["adapted_norm"]  # from format 1
+            self._wrapper.clipping_norm = state["adapted_norm"]

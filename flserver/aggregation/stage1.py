@@ -63,8 +63,9 @@ class Stage1:
         self._first_settings = self._settings()
 
     def is_stock(self) -> bool:
-        """Whether all of the aggregation is Flower's own code."""
-        return all(is_flowers(layer.aggregate_train) for layer in self._layers)
+        """Whether all of the aggregation is Flower's own code, for arrays that are alike."""
+        grows = isinstance(self._layers[-1], stock.FedXgbBagging | stock.FedXgbCyclic)
+        return not grows and all(is_flowers(layer.aggregate_train) for layer in self._layers)
 
     def _is_optimiser(self) -> bool:
         return is_inherited(self.strategy, "aggregate_train", *_OPTIMISERS)

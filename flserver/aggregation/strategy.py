@@ -53,10 +53,6 @@ def layers_of(strategy: stock.Strategy) -> list[stock.Strategy]:
     layers = [strategy]
     while isinstance(inner := getattr(layers[-1], "strategy", None), stock.Strategy):
         layers.append(inner)
-    if isinstance(layers[-1], stock.FedXgbBagging | stock.FedXgbCyclic):
-        raise InputError(
-            "boosted trees change their size, which no method here allows; use strategy.start"
-        )
     return layers
 
 

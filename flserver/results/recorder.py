@@ -22,7 +22,7 @@ from flserver.results.rows import (
     MetricRow,
     RoundRow,
     TaskRow,
-    Totals,
+    add_to_totals,
     metric_rows,
     window_means,
 )
@@ -69,7 +69,7 @@ class Recorder:
         self._config, self._evaluate, self._store = config, evaluate, store
         self._on_round, self._inline = on_round, inline
         self._monitor = Monitor(config)
-        self._totals = Totals()
+        self._totals = defaultdict[str, float](int)
         self._in_flight: list[TaskRow] = []
         self._worker = ThreadPoolExecutor(1, "recorder")
         self._pending: Future[None] | None = None
@@ -77,7 +77,7 @@ class Recorder:
     def restore(self, state: dict[str, Any]) -> None:
         """The monitor goes over the past rounds again, since its settings may have changed."""
         assert self._store
-        self.model, self._totals = state["result"], Totals(**state["totals"])
+        self.model, self._totals = state["result"], defaultdict(int, state["totals"])
         self._in_flight = [TaskRow(**row) for row in state["in_flight"]]
         self.rounds = self._store.past_rounds()
         written_in, latest = defaultdict(list), 0
@@ -95,7 +95,8 @@ class Recorder:
         self._monitor.watch_losses(metric_rows(0, SERVER, first_scores))
         if self._store:
             self._store.begin()
-        self._close_tasks()
+        self._add_tasks(self._in_flight)  # They were lost with the server.
+        self._in_flight = []
 
     def stops(self) -> bool:
         """Whether a recorded round has ended the run. Raises what its writing raised."""
@@ -133,11 +134,10 @@ class Recorder:
         is_best = self._monitor.observe(number, row.end_s, rows, full)
         self.rounds.append(row)
         self.model, self._in_flight = model, finished.in_flight
-        self._totals = self._totals.plus(finished.ended)
+        self._add_tasks(finished.ended)
         if self._store:
             if is_best:
                 self._store.keep_best(model)
-            self._store.add_tasks(finished.ended)
             self._store.add_metrics(rows)
             self._store.add_round(
                 row, finished.network, finished.state | {"recorder": self._state()}
@@ -154,21 +154,20 @@ class Recorder:
     def _state(self) -> dict[str, Any]:
         return {
             "result": self.model,
-            "totals": vars(self._totals),
+            "totals": dict(self._totals),
             "in_flight": [vars(task) for task in self._in_flight],
             "monitor": [self._config.monitor, self._monitor.metric],
         }
 
-    def _close_tasks(self) -> None:
-        """Record the tasks that were in flight at the last round's end, and never will finish."""
-        self._totals = self._totals.plus(self._in_flight)
+    def _add_tasks(self, tasks: Sequence[TaskRow]) -> None:
+        for task in tasks:
+            add_to_totals(self._totals, task)
         if self._store:
-            self._store.add_tasks(self._in_flight)
-        self._in_flight = []
+            self._store.add_tasks(tasks)
 
     def finish(self, evaluation_bytes: int, **facts: Any) -> Summary:
         """Write the final model and the summary. Raises RunError if the run has diverged."""
-        self._close_tasks()
+        self._add_tasks(self._in_flight)
         monitor, totals, last = self._monitor, self._totals, self.rounds[-1]
         if sign := monitor.divergence():
             best = f"; best.safetensors is round {monitor.best_round}'s model"
@@ -190,11 +189,11 @@ class Recorder:
             target_accuracy=self._config.target_accuracy,
             time_to_target_s=monitor.time_to_target_s,
             mean_round_s=last.end_s / last.round,
-            comm_mae_s=_mean(totals.comm_error_s, totals.comm_count),
-            compute_mae_s=_mean(totals.compute_error_s, totals.compute_count),
-            bytes_sent=totals.bytes_sent + evaluation_bytes,
-            updates_refused=totals.refused,
-            tasks_failed=totals.failed,
+            comm_mae_s=_mean(totals["comm_error_s"], totals["comm_count"]),
+            compute_mae_s=_mean(totals["compute_error_s"], totals["compute_count"]),
+            bytes_sent=round(totals["bytes_sent"]) + evaluation_bytes,
+            updates_refused=round(totals["refused"]),
+            tasks_failed=round(totals["failed"]),
             **facts,
         )
         if self._store:
@@ -227,5 +226,5 @@ def _score(metrics: MetricRecord, key: str) -> float | None:
     return round(value, 6) if isinstance(value, float) and math.isfinite(value) else None
 
 
-def _mean(total: float, count: int) -> float | None:
+def _mean(total: float, count: float) -> float | None:
     return total / count if count else None

@@ -1,6 +1,7 @@
 """The rows of a run's tables, and the figures drawn from them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -74,41 +75,18 @@ def site_source(site: str) -> str:
     return f"site {site}" if site in (SERVER, ALL_SITES) else site
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Sums over task rows: all that the summary needs of them."""
-
-    bytes_sent: int = 0
-    refused: int = 0
-    failed: int = 0
-    comm_error_s: float = 0.0
-    comm_count: int = 0
-    compute_error_s: float = 0.0
-    compute_count: int = 0
-
-    def plus(self, rows: Sequence[TaskRow]) -> "Totals":
-        comm = [
-            abs(row.predicted_s2c_s + row.predicted_c2s_s - row.s2c_s - row.c2s_s)
-            for row in rows
-            if row.predicted_s2c_s is not None
-            and row.predicted_c2s_s is not None
-            and row.s2c_s is not None
-            and row.c2s_s is not None
-        ]
-        compute = [
-            abs(row.predicted_compute_s - row.compute_s)
-            for row in rows
-            if row.predicted_compute_s is not None and row.compute_s is not None
-        ]
-        return Totals(
-            self.bytes_sent + sum(row.s2c_bytes + row.c2s_bytes for row in rows),
-            self.refused + sum(row.outcome == "refused" for row in rows),
-            self.failed + sum(row.outcome == "failed" for row in rows),
-            self.comm_error_s + sum(comm),
-            self.comm_count + len(comm),
-            self.compute_error_s + sum(compute),
-            self.compute_count + len(compute),
-        )
+def add_to_totals(totals: defaultdict[str, float], row: TaskRow) -> None:
+    """Add a task to the sums that the summary needs."""
+    totals["bytes_sent"] += row.s2c_bytes + row.c2s_bytes
+    totals[row.outcome] += 1
+    for name, predicted, measured in (
+        ("comm", (row.predicted_s2c_s, row.predicted_c2s_s), (row.s2c_s, row.c2s_s)),
+        ("compute", (row.predicted_compute_s,), (row.compute_s,)),
+    ):
+        if None not in (*predicted, *measured):
+            error_s = sum(filter(None, predicted)) - sum(filter(None, measured))
+            totals[f"{name}_error_s"] += abs(error_s)
+            totals[f"{name}_count"] += 1
 
 
 def window_means(

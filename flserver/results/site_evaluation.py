@@ -1,7 +1,7 @@
 """The strategy's federated evaluation, beside the next round's training where that is safe."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -30,8 +30,8 @@ class _OpenRound:
     number: int
     #: The sites that were idle, and so should answer soon.
     expected: set[str]
-    picked: Collection[str]
-    replies: dict[str, Message] = field(default_factory=dict)
+    picked: set[str]
+    answered: set[str] = field(default_factory=set)
 
 
 class SiteEvaluation:
@@ -84,7 +84,7 @@ class SiteEvaluation:
             self._asked[message_id] = site, number
             size = array_bytes(*content.array_records.values())
             self.bytes_sent += self._grid.wire_bytes(size)
-        self._open = _OpenRound(number, {s for s in contents if not busy(s)}, orders.keys())
+        self._open = _OpenRound(number, {s for s in contents if not busy(s)}, set(orders))
 
     def is_complete(self) -> bool:
         """Take the replies that have come, and say whether all that are expected are in."""
@@ -108,14 +108,17 @@ class SiteEvaluation:
         if self._open and self._open.number == number:
             self._open.expected.discard(site)
             if reply.has_content():
-                self._open.replies[site] = reply
+                self._open.answered.add(site)
 
     def close(self) -> list[MetricRow]:
         """Aggregate the replies so far. Return the new rows, also those of late replies."""
         self.is_complete()
         closed, self._open = self._open, None
         if closed:
-            strategy, replies = self._stage1.strategy, self._with_latest(closed)
+            # A busy site counts with its latest reply, or the mean would depend on who answered.
+            counted = closed.answered | {site for site, _ in self._asked.values()} & closed.picked
+            replies = [reply for site, reply in sorted(self._latest.items()) if site in counted]
+            strategy = self._stage1.strategy
             try:
                 if replies and is_flowers(strategy.aggregate_evaluate):
                     records = [next(iter(r.content.metric_records.values())) for r in replies]
@@ -129,15 +132,6 @@ class SiteEvaluation:
                 self._rows += metric_rows(closed.number, ALL_SITES, metrics)
         rows, self._rows = self._rows, []
         return rows
-
-    def _with_latest(self, closed: _OpenRound) -> list[Message]:
-        """A site that is still busy counts with its latest reply.
-
-        Otherwise a round would look better or worse for who happened to answer.
-        """
-        busy = {site for site, _ in self._asked.values()}.intersection(closed.picked, self._latest)
-        replies = {site: self._latest[site] for site in busy} | closed.replies
-        return [reply for _, reply in sorted(replies.items())]
 
     def state(self) -> dict[str, Any]:
         return {"bytes_sent": self.bytes_sent}

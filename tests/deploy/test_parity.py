@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import json
 import threading
 
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, FedXgbBagging
 
 from flclient import stream
 from flclient.workloads.config import ClientConfig, DataConfig, ModelConfig
@@ -108,6 +109,21 @@ def test_a_strategy_may_build_its_model_from_metrics_alone():
     grid = FixedGrid([FixedSite(count) for _ in range(3)])
     result = deploy.start(Histogram(), grid, to_record({"w": np.zeros(1)}), 2, evaluate_every=0)
     assert list(result.arrays["0"].numpy()) == [6, 12]
+
+
+def test_boosted_trees_grow_from_an_empty_model():
+    def fit(site, _, config):
+        counts = {"num_trees": "1", "num_parallel_tree": "1"}
+        trees = [{"id": 0, "leaves": [config["server-round"]] * (1 + site)}]
+        forest = {"gbtree_model_param": counts, "trees": trees, "tree_info": [0]}
+        booster = {"gradient_booster": {"model": forest | {"iteration_indptr": [0, 1]}}}
+        return {"0": np.frombuffer(json.dumps({"learner": booster}).encode(), np.uint8)}, {}
+
+    ours, stock = (
+        trained(way, grid_of(fit, [1, 2, 3]), {"0": np.zeros(0, np.uint8)}, 3, FedXgbBagging)["0"]
+        for way in ("own", "stock")
+    )
+    assert ours.tobytes() == stock.tobytes() and ours.tobytes().count(b"leaves") == 9
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -197,12 +197,6 @@ def test_a_release_that_no_checkpoint_followed_stays_in_the_budget(tmp_path, kil
     assert start(stock.FedAvg(fraction_evaluate=0)) == 4 + 1
 
 
-@pytest.mark.parametrize("kind", [stock.FedXgbBagging, stock.FedXgbCyclic])
-def test_a_model_that_grows_is_refused_at_once(kind):
-    with pytest.raises(InputError, match="change their size"):
-        train_with(kind(), sites(), {"0": np.zeros(0, np.uint8)})
-
-
 def test_a_wrapper_in_a_config_is_refused_without_its_strategy():
     args = {"strategy": "FedAvg", "noise_multiplier": 1, "clipping_norm": 1}
     wrapper = {"name": ServerClipping.__name__, "args": args | {"num_sampled_clients": 3}}
