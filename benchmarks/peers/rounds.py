@@ -1,7 +1,7 @@
 """A network-bound round on Mininet: `tuned` with an undeclared app, against the Gloo ring.
 
 Run with `python -m benchmarks.peers.rounds [KEY=VALUE ...]`, where the keys change
-network-bound.yaml for both. Each graph takes about three minutes. Finished runs in `--out` are
+network-bound.yaml for both. Each graph takes about five minutes. Finished runs in `--out` are
 reused: delete a run's folder to measure it again.
 """
 
