@@ -59,7 +59,7 @@ class Channel:
 
     def publish(self, model: Arrays) -> None:
         """Make `model` the one that tasks start from."""
-        if self.model and model.keys() != self.model.keys():
+        if self.model and _form(model) != _form(self.model):
             self._sizes = {}
         if model.keys() != self.model.keys() or any(self.model[n] is not model[n] for n in model):
             self.model, self._whole, self._plain, self._is_current = model, None, None, False
@@ -105,7 +105,7 @@ class Channel:
 
     def _step(self, model: Arrays) -> np.ndarray | None:
         """From `shared` to `model`; None if only the whole model will do."""
-        if self.download.codec == NONE or list(self._shared) != list(model):
+        if self.download.codec == NONE or _form(self._shared) != _form(model):
             return None
         self._charge(2 * arrays.size_bytes(model))
         return as_view(changes.pack(self.download, self._shared, model))  # Its record is no copy.
@@ -225,6 +225,10 @@ class Channel:
             self._shared, self._version = state["shared"], state["version"]
             self._holds, self._sizes = state["holds"], state.get("sizes", {})
             self.merged = set(state.get("merged", self._holds))
+
+
+def _form(model: Arrays) -> list[tuple[str, tuple[int, ...], np.dtype]]:
+    return [(name, array.shape, array.dtype) for name, array in model.items()]
 
 
 def _size_key(direction: str, compression: Compression) -> str:

@@ -179,6 +179,16 @@ def test_a_busy_clients_next_download_is_what_it_has_missed_since_its_task():
     assert channel.download_bytes("new") == 64 * 64 * 4
 
 
+@pytest.mark.parametrize("count", [np.array(2.5), np.array([1, 2])], ids=["type", "shape"])
+def test_a_model_of_another_form_is_sent_whole(count):
+    channel, contents = Channel(lambda _: None), [RecordDict(), RecordDict()]
+    channel.use(INT4, INT4)
+    for content, each in zip(contents, [np.array(0), count], strict=True):
+        channel.publish({"w": normal(64, 64), "count": each})
+        channel.load("a", content, "arrays")
+    assert np.array_equal(from_record(contents[1]["arrays"])["count"], count)
+
+
 class Largest:
     """A user's codec whose size varies: the values over half of the largest, with their places."""
 
