@@ -11,14 +11,15 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import grpc
-from flwr.app import Context, RecordDict, UserConfig
+from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient.mod import answer
+from flclient.host import Host
 from flclient.relay import Relay
 from flcommon import connections, flower_internals, frames, wire
 from flcommon.credentials import Identity, check_name, read_identity
@@ -65,9 +66,10 @@ def serve(
         closing(Relay(server, name, identity, relay)) as site,
         closing(_Dialer(server, name, identity, site.headers)) as dialer,
     ):
-        while task := dialer.next_task():
-            _run(*task, app, context, site, dialer.is_current)
-            del task  # Or its arrays would stay during the next download.
+        tasks, host = _Tasks(dialer, site, context), Host(app, context)
+        while (task := tasks.next()) and (reply := host.answer(task, tasks.talk)):
+            tasks.answer(reply)
+            del task, reply  # Or their arrays would stay during the next download.
 
 
 @dataclass
@@ -85,35 +87,56 @@ class _UnknownSessionError(Exception):
     """The server has restarted, or has given this site up."""
 
 
-def _run(
-    session: _Session,
-    arrival: Arrival,
-    app: ClientAppCallable,
-    context: Context,
-    site: Relay,
-    is_current: Callable[[_Session], bool],
-) -> None:
-    """Run a task, with the notices by which the server times it."""
-    assert session.welcome
-    task_id, task = arrival.task_id, arrival.message
-    reply, relayed = None, has_order(task)
-    try:
-        site.complete(task, lambda: is_current(session), session.welcome.stall_s)
-        if task.metadata.message_type == SUM_TASK:
-            reply = site.send_summand(task)
-    except ValueError as error:
-        reply = flower_internals.failed_reply(task, f"it refused the task: {error}")
-    if relayed:
-        session.stream.send(wire.notice(Step.RECEIVED, task_id))
-    session.stream.send(wire.notice(Step.STARTED, task_id))
-    context.run_id, context.node_id = task.metadata.run_id, task.metadata.dst_node_id
-    try:
-        reply = reply or site.keep_summand(task_id, answer(app, task, context))
-        upload = wire.encode(task_id, reply)
-    except (ValueError, TypeError, KeyError) as error:
-        failure = flower_internals.failed_reply(task, f"the reply cannot be sent: {error}")
-        upload = wire.encode(task_id, failure)
-    session.stream.send([*wire.notice(Step.COMPUTED, task_id), *upload])
+class _Tasks:
+    """The server's tasks in order, with the notices by which it times them."""
+
+    def __init__(self, dialer: "_Dialer", site: Relay, context: Context) -> None:
+        self._dialer, self._site, self._context = dialer, site, context
+        self._session: _Session
+        self._task_id = ""
+        self._failure: Callable[[str], Message]
+
+    def next(self) -> Message | None:
+        """Wait for a task for the app, and answer any other. None when the run is over."""
+        while item := self._dialer.next_task():
+            self._session, self._task_id, task = item[0], item[1].task_id, item[1].message
+            bare = flower_internals.with_content(task, RecordDict())
+            self._failure = partial(flower_internals.failed_reply, bare)
+            self._context.run_id = task.metadata.run_id
+            self._context.node_id = task.metadata.dst_node_id
+            relayed, reply = has_order(task), self._relay(task)
+            if relayed:
+                self._session.stream.send(wire.notice(Step.RECEIVED, self._task_id))
+            self._session.stream.send(wire.notice(Step.STARTED, self._task_id))
+            if reply is None:
+                return task
+            self._send(reply)
+        return None
+
+    def _relay(self, task: Message) -> Message | None:
+        """Do this site's part in a relayed transfer. Return the reply, if that ends the task."""
+        session = self._session
+        assert session.welcome
+        try:
+            wanted = partial(self._dialer.is_current, session)
+            self._site.complete(task, wanted, session.welcome.stall_s)
+            return self._site.send_summand(task) if task.metadata.message_type == SUM_TASK else None
+        except ValueError as error:
+            return self._failure(f"it refused the task: {error}")
+
+    def answer(self, reply: Message) -> None:
+        try:
+            self._send(self._site.keep_summand(self._task_id, reply))
+        except (ValueError, TypeError, KeyError) as error:
+            self._send(self._failure(f"the reply cannot be sent: {error}"))
+
+    def talk(self, reply: Message) -> Message | None:
+        self.answer(reply)
+        return self.next()
+
+    def _send(self, reply: Message) -> None:
+        upload = wire.encode(self._task_id, reply)
+        self._session.stream.send([*wire.notice(Step.COMPUTED, self._task_id), *upload])
 
 
 class _Dialer:

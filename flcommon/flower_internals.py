@@ -1,6 +1,8 @@
 """Everything that a grid of our own needs from Flower's internals, kept in one file."""
 
+import inspect
 import math
+import traceback
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,6 +14,7 @@ from typing import Any
 from click import ClickException
 from flwr.app import ArrayRecord, Error, Message, RecordDict, UserConfig
 from flwr.app.message.message import make_message
+from flwr.client.mod.utils import make_ffn
 from flwr.clientapp import ClientApp
 from flwr.common import config as flower_config
 from flwr.common import serde
@@ -131,6 +134,13 @@ def read_app(folder: Path) -> tuple[str, UserConfig]:
 def is_legacy(app: ClientApp) -> bool:
     """Whether an app was made from a `client_fn`, and so speaks the old strategies' messages."""
     return app._call is not None
+
+
+def running_mods() -> list[object]:
+    """The mods of a `ClientApp` that the caller runs inside."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    wrappers = (f for f in frames if f.f_code.co_qualname.startswith(f"{make_ffn.__name__}."))
+    return [frame.f_locals["_mod"] for frame in wrappers]
 
 
 def lacks_handler(reason: str) -> bool:

@@ -18,7 +18,6 @@ from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher
 from flserver.dispatch.exchange import Exchange, Tally
 from flserver.dispatch.orders import Order, to_orders
 from flserver.errors import RunError
-from flserver.grids.base import TimedGrid
 from flserver.methods.base import Method, Round
 from flserver.planning.compression import CodecChoice
 from flserver.planning.controller_link import ControllerLink
@@ -26,6 +25,7 @@ from flserver.planning.round_planner import Plan, RoundPlanner
 from flserver.results.recorder import FinishedRound, Recorder
 from flserver.results.rows import ALL_SITES, TRAINING, RoundRow, metric_rows
 from flserver.results.site_evaluation import SiteEvaluation
+from flserver.sync.calls import Calls
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class RoundLoop:
 
     def __init__(
         self,
-        grid: TimedGrid,
+        grid: Calls,
         method: Method,
         config: TrainingConfig,
         channel: Channel,
@@ -60,7 +60,7 @@ class RoundLoop:
         self._controller, self._evaluation, self._recorder = controller, evaluation, recorder
         self._seed = seed
         self._dispatcher = Dispatcher(grid, channel, method.stage1, self._now)
-        self._planner = RoundPlanner(method, controller, channel, codec, self._dispatcher)
+        self._planner = RoundPlanner(method, controller, channel, codec, self._dispatcher, grid)
         learn, numbered = self._planner.past_times.learn, seed is not None
         self._exchange = Exchange(
             grid, self._dispatcher, method, config, self._now, learn, numbered
@@ -76,6 +76,7 @@ class RoundLoop:
             "history": self._planner.past_times,
             "relaying": self._planner.relaying,
             "counts": self.clients,
+            "calls": grid,
         }
         #: What the checkpoint says of the run, so that a resume can tell it from another.
         self.identity: dict[str, Any] = {}
@@ -163,10 +164,13 @@ class RoundLoop:
         self._record()  # Before the strategy aggregates again.
         if self._recorder.stops():  # An earlier round's model did it.
             return
-        self._controller.report(tally.ended, plan.relayed)
+        self._controller.report(self._grid.measured(tally.ended), plan.relayed)
+        before = method.model
         if method.round_in_progress.received or method.stage1.as_flower:
             method.merge()
-            self._grid.charge_merge(STEP_PASSES * size_bytes(method.model))
+            changed = {n: a for n, a in method.model.items() if a is not before.get(n)}
+            self._grid.charge_merge(STEP_PASSES * size_bytes(changed))
+        tally.ended = self._grid.finish(before, tally.ended, self._exchange.deadline_s)
         stage1 = method.stage1
         if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]

@@ -29,6 +29,7 @@ from flserver.results.site_evaluation import SiteEvaluation
 from flserver.results.store import RunStore
 from flserver.results.summary import Summary
 from flserver.round_loop import RoundLoop
+from flserver.sync.calls import Calls
 from hybridflow_utils.errors import InputError
 
 #: Copies of the model that any run needs beside the first.
@@ -106,10 +107,6 @@ class Training:
         upload = stage1.codec(config.upload_codec or config.codec, kind.codec)
         download = config.download_codec or stage1.codec(config.codec, kind.codec)
         self._codec = CodecChoice(grid, channel, download, upload)
-        self._evaluation = SiteEvaluation(
-            grid, stage1, channel, app.evaluate_config, app.evaluate_every
-        )
-        self._evaluation.holds_up_training |= app.steers
         evaluate, on_round = app.evaluate_fn, app.on_round
         self._recorder = Recorder(
             config,
@@ -124,8 +121,14 @@ class Training:
             saved, store.saved = store.saved, None
             _require_same_run(saved, identity, store)
             model = saved["model"] if stage1.as_flower else {n: saved["model"][n] for n in model}
+        running = kind(model, options, stage1)
+        calls = self._calls = Calls(grid, running, config, upload)
+        self._evaluation = SiteEvaluation(
+            calls, stage1, channel, app.evaluate_config, app.evaluate_every
+        )
+        self._evaluation.holds_up_training |= app.steers
         parts = channel, self._codec, self._controller, self._evaluation, self._recorder
-        self._loop = RoundLoop(grid, kind(model, options, stage1), config, *parts, seed)
+        self._loop = RoundLoop(calls, running, config, *parts, seed)
         self._loop.identity = identity
         if saved:
             self._loop.restore(saved)
@@ -146,7 +149,7 @@ class Training:
                 recorder.begin(first_scores)
                 loop.run()
                 figures = {
-                    "codec": self._codec.used,
+                    "codec": self._calls.codec or self._codec.used,
                     "clients": len(loop.clients.counts),
                     "stray_replies": self._grid.refused,
                     "controller_faults": self._controller.faults,

@@ -11,6 +11,8 @@ from flcommon.arrays import Arrays, apply_change
 if TYPE_CHECKING:
     from flwr.app import Message
 
+    from flcommon.sync import Declaration
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -54,6 +56,10 @@ class Update:
     #: The name of that record, and the arrays in it. Those that it lacked count as unchanged.
     key: str = "arrays"
     sent: tuple[str, ...] = ()
+    #: What the client says of its training loop, and the model's arrays that it therefore left out
+    #: of its reply. `base` and `change` lack those.
+    declaration: "Declaration | None" = None
+    left_out: Arrays = field(default_factory=dict)
 
     @property
     def late(self) -> bool:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient.mod import answer
+from flclient.workloads.pace import Pace
 from flcommon import flower_internals
 from flcommon.records import array_bytes
-from flserver.grids.base import Site, TimedGrid, Timing
+from flserver.grids.base import PIPELINED, Site, TimedGrid, Timing
+from netsim.site import SimulatedSite
 
 
 @dataclass
@@ -20,13 +21,22 @@ class FixedSite:
     compute_s: float | Callable[[Message], float] = 1.0
     bytes_per_s: float = 1e12
     context: Context = field(default_factory=lambda: Context(0, 0, {}, RecordDict(), {}))
-    free_s: float = 0.0
+    #: When its last download, computation and upload end.
+    free_s: tuple[float, ...] = (0.0, 0.0, 0.0)
+
+    def __post_init__(self) -> None:
+        self._pace = Pace(sleeps=False)
+        self.host = SimulatedSite(self._timed, self._pace, self.context)
+
+    def _timed(self, task: Message, context: Context) -> Message:
+        seconds = self.compute_s(task) if callable(self.compute_s) else self.compute_s
+        return self._pace.run(lambda: self.app(task, context), lambda _: seconds)
 
 
 class FixedGrid(TimedGrid):
     """Runs each task in this process as it is pushed, and hands the reply over at its time."""
 
-    virtual = True
+    virtual = pipelines = True
 
     def __init__(self, sites: Sequence[FixedSite]) -> None:
         flower_internals.claim_identity()
@@ -42,7 +52,7 @@ class FixedGrid(TimedGrid):
         return self._now_s
 
     def wait(self, timeout_s: float) -> None:
-        ends_s = (end_s for end_s, _ in self._replies.values() if end_s > self._now_s)
+        ends_s = [end_s for end_s, _ in self._replies.values() if end_s > self._now_s]
         self._now_s = min(self._now_s + timeout_s, *ends_s, float("inf"))
 
     def sites(self) -> dict[int, Site]:
@@ -55,18 +65,21 @@ class FixedGrid(TimedGrid):
         message_id = flower_internals.stamp(message, next(self._ids))
         site = self._sites[message.metadata.dst_node_id]
         content = RecordDict({name: record.copy() for name, record in message.content.items()})
-        reply = answer(site.app, flower_internals.with_content(message, content), site.context)
+        reply, compute_s, _ = site.host.answer(flower_internals.with_content(message, content))
         down, up = (
             array_bytes(*each.content.array_records.values()) if each.has_content() else 0
             for each in (message, reply)
         )
         self.bytes_sent += down + up
-        compute_s = site.compute_s(message) if callable(site.compute_s) else site.compute_s
-        site.free_s = max(site.free_s, self._now_s) + compute_s + (down + up) / site.bytes_per_s
-        self._replies[message_id] = site.free_s, reply
-        self._timings[message_id] = Timing(
-            down / site.bytes_per_s, compute_s, up / site.bytes_per_s
+        timing = Timing(down / site.bytes_per_s, compute_s, up / site.bytes_per_s)
+        end_s, ends_s = (
+            self._now_s if PIPELINED in message.content else max(self._now_s, *site.free_s),
+            [],
         )
+        for free_s, seconds in zip(site.free_s, vars(timing).values(), strict=True):
+            ends_s.append(end_s := max(end_s, free_s) + seconds)
+        site.free_s = tuple(ends_s)
+        self._replies[message_id], self._timings[message_id] = (end_s, reply), timing
         return message_id
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:

@@ -19,15 +19,18 @@ from flcommon.records import array_bytes, from_array
 from flcommon.relay import patience_s
 from flcommon.summand import SUMMAND
 from flcommon.trees import prune
-from flserver.grids.base import Route, Site, Sum, TimedGrid, Timing
+from flserver.grids.base import PIPELINED, Route, Site, Sum, TimedGrid, Timing
 from mininet_topos.events import ClientChange, Timeline
-from netsim.workers import Result, Workers
+from netsim.site import Answer, SimulatedSite
+from netsim.workers import Workers
 from sdn_protocol.messages import Tree
 
 if TYPE_CHECKING:
     from netsim.network import SimNetwork
 
 _FIRST_NODE_ID = 2  # Flower's server is node 1.
+#: The server's step in an exchange costs as much as taking this many uploads.
+_STEP_UPLOADS = 8
 _SHARED, _SUM = "/shared", "sum"  # in the keys of transfers on trees
 
 
@@ -35,10 +38,11 @@ _SHARED, _SUM = "/shared", "sum"  # in the keys of transfers on trees
 class _Client:
     site: Site
     partition: int
-    context: Context
+    #: Counts the times that it was stopped.
+    life: int = 0
     running: bool = True
     reachable: bool = True
-    #: Its tasks in order. It works on the first, from the download to the end of the upload.
+    #: Its tasks in order, from the download to the end of the upload.
     queue: deque["_Task"] = field(default_factory=deque)
     #: The last that it kept back from a reply, with the id of that task.
     summand: tuple[str, np.ndarray] | None = None
@@ -48,13 +52,17 @@ class _Client:
 class _Task:
     client: _Client
     message: Message
-    result: Callable[[], Result] = field(init=False)
-    #: When each phase that it has reached began: download, compute, upload.
-    began_s: list[float] = field(default_factory=list)
+    result: Callable[[], Answer] = field(init=False)
+    #: When each phase that it has reached began and ended: download, compute, upload.
+    times_s: list[float] = field(default_factory=list)
     abandoned: bool = False
     #: The record that comes down the trees, and the transfers of its download that are under way.
     shared: ArrayRecord | None = None
     missing: set[str] = field(default_factory=set)
+
+    @property
+    def pipelined(self) -> bool:
+        return PIPELINED in self.message.content and not self.shared
 
 
 class VirtualGrid(TimedGrid):
@@ -64,7 +72,7 @@ class VirtualGrid(TimedGrid):
     `churn` stops and starts clients, which lose their state; `outages` only break their connection.
     """
 
-    virtual = True
+    virtual = pipelines = True
 
     def __init__(
         self,
@@ -77,11 +85,7 @@ class VirtualGrid(TimedGrid):
         flower_internals.claim_identity()
         self._network, network.spend = network, self._spend
         self._workload = workload
-        self._clients = {}
-        for partition, site in enumerate(sites):
-            node = _FIRST_NODE_ID + partition
-            context = Context(0, node, workload.node_config(partition), RecordDict(), {})
-            self._clients[node] = _Client(site, partition, context)
+        self._clients = {_FIRST_NODE_ID + n: _Client(site, n) for n, site in enumerate(sites)}
         self._ids = (f"{number:09d}" for number in itertools.count())
         self._tasks: dict[str, _Task] = {}
         self._computing: list[tuple[float, str]] = []  # A heap of end times and message ids.
@@ -95,7 +99,12 @@ class VirtualGrid(TimedGrid):
         workers = min(workload.config.workers or joblib.cpu_count(), len(sites))
         if workload.device.type != "cpu":  # A GPU is driven from one process.
             workers = 1
-        self._workers = Workers(workload.client_app(paced=False), workers)
+        self._workers = Workers(self._site, workers)
+
+    def _site(self, partition: int) -> SimulatedSite:
+        app, config = self._workload.client_app(paced=False), self._workload.node_config(partition)
+        context = Context(0, _FIRST_NODE_ID + partition, config, RecordDict(), {})
+        return SimulatedSite(app, app.pace, context)
 
     def close(self) -> None:
         self._workers.close()
@@ -108,7 +117,7 @@ class VirtualGrid(TimedGrid):
             node: client.site
             for node, client in self._clients.items()
             if client.running and client.reachable
-            if not (client.queue and client.queue[0].abandoned)
+            if not any(task.abandoned and not task.pipelined for task in client.queue)
         }
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
@@ -198,6 +207,11 @@ class VirtualGrid(TimedGrid):
             model_bytes * self._workload.wire_scale / (self._workload.config.merge_mb_per_s * 1e6)
         )
 
+    def charge_exchange(self, weights: int, uploads: int) -> None:
+        config = self._workload.config
+        passes = self.wire_bytes(4 * weights) * (uploads + _STEP_UPLOADS)
+        self._spend(passes / (config.server_exchange_mb_per_s * 1e6))
+
     def _spend(self, seconds: float) -> None:
         """Let the network and the clients go on while the server works."""
         until_s = self.now() + seconds
@@ -219,8 +233,7 @@ class VirtualGrid(TimedGrid):
         if shared:
             task.shared, task.missing = shared, {message_id + _SHARED}
         client.queue.append(task)
-        if len(client.queue) == 1:
-            self._download(task)
+        self._advance(client)
         return message_id
 
     def _step(self, until_s: float) -> bool:
@@ -233,14 +246,13 @@ class VirtualGrid(TimedGrid):
         for key in map(str, arrived):
             if key in self._summands_due:
                 self._summands_due.remove(key)
-            elif len((task := self._tasks[key.removesuffix(_SHARED)]).began_s) > 1:
-                self._finish(task)
-            else:
-                task.missing.remove(key)
-                if task.began_s and not task.missing:
-                    self._compute(task)
+                continue
+            task = self._tasks[key.removesuffix(_SHARED)]
+            task.missing.discard(key)
+            if task.times_s and not task.missing:
+                self._end_phase(task)
         while self._computing and self._computing[0][0] <= self.now():
-            self._upload(self._tasks[heapq.heappop(self._computing)[1]])
+            self._end_phase(self._tasks[heapq.heappop(self._computing)[1]])
         self._follow_events()
         return self.now() < until_s
 
@@ -255,8 +267,7 @@ class VirtualGrid(TimedGrid):
             while client.queue and not (client.running and client.reachable):
                 self._lose(client.queue.popleft())
             if not client.running:
-                node, config = client.context.node_id, client.context.node_config
-                client.context, client.summand = Context(0, node, config, RecordDict(), {}), None
+                client.life, client.summand = client.life + 1, None
 
     def _lose(self, task: _Task) -> None:
         del self._tasks[_id(task)]
@@ -267,34 +278,50 @@ class VirtualGrid(TimedGrid):
             lost = flower_internals.lost_reply(task.message, "the client went offline")
             self._replies[_id(task)] = lost
 
+    def _end_phase(self, task: _Task) -> None:
+        task.times_s.append(self.now())
+        if len(task.times_s) == 6:
+            self._finish(task)
+        self._advance(task.client)
+
+    def _advance(self, client: _Client) -> None:
+        """Begin each phase that the task before has ended. Only pipelined tasks overlap."""
+        ahead = 6
+        for task in list(client.queue):
+            if task is not client.queue[0] and not (task.pipelined and client.queue[0].pipelined):
+                return
+            while (done := len(task.times_s)) % 2 == 0 and done + 2 <= ahead:
+                task.times_s.append(self.now())
+                (self._download, self._compute, self._upload)[done // 2](task)
+            ahead = done
+
     def _download(self, task: _Task) -> None:
-        task.began_s.append(self.now())
-        message = task.message
+        message, client = task.message, task.client
         size = _array_bytes(message) - (array_bytes(task.shared) if task.shared else 0)
         if size or not task.shared:
             task.missing.add(_id(task))
-            self._network.send(_id(task), task.client.site.name, "s2c", self._on_wire(size))
+            self._network.send(_id(task), client.site.name, "s2c", self._on_wire(size))
         # The app gets a message of its own, as the codec replaces the content of what it decodes.
         own = flower_internals.with_content(message, message.content.copy())
-        task.result = self._workers.submit(own, task.client.context)
+        task.result = self._workers.submit(client.partition, client.life, own)
         if not task.missing:
-            self._compute(task)
+            task.times_s.append(self.now())
 
     def _compute(self, task: _Task) -> None:
-        task.began_s.append(self.now())
         workload = self._workload
         if asks_for_held_update(task.message):
             seconds = self._codec_s(workload.model_bytes)
-        else:
-            reply = task.result()[0] if workload.timed_by_reply else None
-            seconds = workload.compute_s(task.client.partition, task_config(task.message), reply)
+        elif workload.timed_by_reply or PIPELINED in task.message.content:
+            _, seconds, coded = task.result()
+            seconds += self.wire_bytes(4 * coded) / (workload.config.site_exchange_mb_per_s * 1e6)
+        else:  # Others may train meanwhile.
+            seconds = workload.compute_s(task.client.partition, task_config(task.message))
         if is_coded(task.message):
             seconds += 2 * self._codec_s(workload.model_bytes)
         heapq.heappush(self._computing, (self.now() + seconds, _id(task)))
 
     def _upload(self, task: _Task) -> None:
-        task.began_s.append(self.now())
-        reply, task.client.context = task.result()
+        reply = task.result().reply
         if reply.has_content() and SUMMAND in reply.content:
             task.client.summand = (
                 _id(task),
@@ -308,14 +335,10 @@ class VirtualGrid(TimedGrid):
         del self._tasks[_id(task)]
         self._news = True
         if not task.abandoned:
-            reply = self._replies[_id(task)] = task.result()[0]
+            reply = self._replies[_id(task)] = task.result().reply
             if reply.has_content():
-                download, compute, upload = task.began_s
-                spans = compute - download, upload - compute, self.now() - upload
-                self._timings[_id(task)] = Timing(*spans)
+                self._timings[_id(task)] = Timing(*np.diff(task.times_s)[::2].tolist())
         task.client.queue.popleft()
-        if task.client.queue:
-            self._download(task.client.queue[0])
 
     def _on_wire(self, size_bytes: int) -> int:
         return max(1, self.wire_bytes(size_bytes))

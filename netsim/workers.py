@@ -1,4 +1,4 @@
-"""Runs simulated clients' tasks, in this process or on a pool of forked ones."""
+"""Hosts simulated sites, in this process or in forked ones."""
 
 import functools
 import multiprocessing
@@ -9,63 +9,77 @@ from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from flwr.app import Context, Message
-from flwr.clientapp import ClientApp
+from flwr.app import Message
 
-from flclient.mod import answer
 from flserver.errors import RunError
-
-#: A reply, and the client's context after it.
-Result = tuple[Message, Context]
+from netsim.site import Answer, SimulatedSite
 
 _LOST = "a training process died, perhaps for lack of memory; try a lower client.workers"
-_forked_app: ClientApp
+
+
+class _Sites:
+    def __init__(self, make: Callable[[int], SimulatedSite]) -> None:
+        self._make = make
+        self._made: dict[int, tuple[int, SimulatedSite]] = {}
+
+    def answer(self, number: int, life: int, message: Message) -> Answer:
+        if number not in self._made or self._made[number][0] != life:
+            if number in self._made:
+                self._made[number][1].close()
+            self._made[number] = life, self._make(number)
+        return self._made[number][1].answer(message)
+
+    def close(self) -> None:
+        for _, site in self._made.values():
+            site.close()
+
+
+_forked_sites: _Sites
 
 
 class Workers:
-    """A client's context travels with its task, so which process runs it makes no difference."""
+    """Each site stays in one process, which answers its messages in order."""
 
-    def __init__(self, app: ClientApp, count: int) -> None:
-        self._app = app
-        self._pool = None
-        if count > 1:
-            self._pool = ProcessPoolExecutor(
-                count, multiprocessing.get_context("fork"), _become_worker, (app,)
-            )
-            self._pool.submit(int).result()  # Fork now, before the run starts threads.
+    def __init__(self, make: Callable[[int], SimulatedSite], count: int) -> None:
+        self._sites, fork = _Sites(make), multiprocessing.get_context("fork")
+        self._pools = [
+            ProcessPoolExecutor(1, fork, _become_worker, (self._sites,))
+            for _ in range(count if count > 1 else 0)
+        ]
+        for pool in self._pools:
+            pool.submit(int).result()  # Fork now, before the run starts threads.
 
-    def submit(self, message: Message, context: Context) -> Callable[[], Result]:
-        """Start a task and return a function that waits for its result."""
-        if self._pool is None:
-            return functools.cache(lambda: _run(self._app, message, context))
+    def submit(self, site: int, life: int, message: Message) -> Callable[[], Answer]:
+        """Return a function that waits for a site's answer. In a new `life` it has no state."""
+        if not self._pools:
+            answer = self._sites.answer(site, life, message)
+            return lambda: answer
         try:
-            return functools.partial(_result, self._pool.submit(_run_forked, message, context))
+            pool = self._pools[site % len(self._pools)]
+            return functools.partial(_result, pool.submit(_answer_forked, site, life, message))
         except BrokenProcessPool as error:
             raise RunError(_LOST) from error
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        self._sites.close()
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)
 
 
-def _result(future: Future[Result]) -> Result:
+def _result(future: Future[Answer]) -> Answer:
     try:
         return future.result()
     except BrokenProcessPool as error:
         raise RunError(_LOST) from error
 
 
-def _run(app: ClientApp, message: Message, context: Context) -> Result:
-    return answer(app, message, context), context
+def _answer_forked(site: int, life: int, message: Message) -> Answer:
+    return _forked_sites.answer(site, life, message)
 
 
-def _run_forked(message: Message, context: Context) -> Result:
-    return _run(_forked_app, message, context)
-
-
-def _become_worker(app: ClientApp) -> None:
-    global _forked_app
-    _forked_app = app
+def _become_worker(sites: _Sites) -> None:
+    global _forked_sites
+    _forked_sites = sites
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

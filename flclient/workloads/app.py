@@ -1,26 +1,29 @@
 """The bundled `ClientApp`, and the wrapper that seeds and paces any app in an experiment."""
 
 import itertools
-import logging
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 
+from flclient.call import current_call
+from flclient.workloads.pace import Pace
 from flclient.workloads.training import Batch, Learner, seeded
 from flcommon.records import from_record, to_record
-
-log = logging.getLogger(__name__)
 
 #: Keys in `context.state`.
 _MOMENTUM, _POSITION = "sgd-momentum", "data-position"
 
-#: A task's stated compute time, from its partition, config and reply.
-StatedTime = Callable[[int, dict[str, Any], Message], float]
+
+class StatedTimes(Protocol):
+    def compute_s(
+        self, partition_id: int, config: Mapping[str, Any], reply: Message | None
+    ) -> float: ...
+    def step_s(self, partition_id: int) -> float | None: ...
 
 
 def task_config(message: Message) -> dict[str, Any]:
@@ -95,29 +98,26 @@ def _batches_after(
 
 
 class ExperimentApp(ClientApp):
-    """Runs `app` with a run config and seeded global generators, held to `pace` if given."""
+    """Runs `app` at one site, with a run config, seeded global generators and its stated times."""
 
     def __init__(
-        self, app: ClientApp, run_config: Mapping[str, Any], seed: int, pace: StatedTime | None
+        self,
+        app: ClientApp,
+        run_config: Mapping[str, Any],
+        seed: int,
+        times: StatedTimes,
+        paced: bool,
     ) -> None:
         super().__init__()
-        self._app = app
-        self._run_config = run_config
-        self._seed = seed
-        self._pace = pace
+        self.pace = Pace(sleeps=paced)
+        self._app, self._run_config, self._seed, self._times = app, run_config, seed, times
 
     def __call__(self, message: Message, context: Context) -> Message:
-        started = time.monotonic()
         partition, task = _task_key(message, context)
         context.run_config = {**context.run_config, **self._run_config}
-        with seeded(self._seed, partition, task):
-            reply = self._app(message, context)
-        if self._pace is not None and reply.has_content():
-            stated_s = self._pace(partition, task_config(message), reply)
-            spent_s = time.monotonic() - started
-            if spent_s > stated_s:
-                log.warning("Training took %.2f s, over its stated %.2f s", spent_s, stated_s)
-            for metrics in reply.content.metric_records.values():
-                metrics["overran"] = int(spent_s > stated_s)
-            time.sleep(max(0.0, stated_s - spent_s))
-        return reply
+        call_s = partial(self._times.compute_s, partition, task_config(message))
+        with seeded(self._seed, partition, task) as aside:
+            if call := current_call.get():
+                call.around_pause.append(aside)  # Other sites may run in this process meanwhile.
+            run = partial(self._app, message, context)
+            return self.pace.run(run, call_s, self._times.step_s(partition))

@@ -73,7 +73,7 @@ class ModelConfig(Settings):
     wire_bytes: int | None = Field(
         None,
         ge=1,
-        le=2_000_000_000,
+        le=280_000_000_000,
         description="Bytes that the float32 model takes on the wire; null is its real size.",
     )
 
@@ -103,6 +103,11 @@ class ClientConfig(Settings):
         description="Stated time of one pass over a client's data: one number, or a list that the "
         "clients go round. Null is 5 ms a sample in the simulator, and the real time on Mininet.",
     )
+    step_s: float | None = Field(
+        None,
+        ge=0,
+        description="Stated time of one step of a declared loop, in place of `compute_s`.",
+    )
     slow_share: float = Field(0, ge=0, le=1, description="The share of clients that are slower.")
     slow_factor: float = Field(3, ge=1, description="How many times slower they compute.")
     codec_mb_per_s: float = Field(
@@ -110,6 +115,16 @@ class ClientConfig(Settings):
     )
     merge_mb_per_s: float = Field(
         1000, gt=0, description="Simulated speed at which the server checks and adds up updates."
+    )
+    site_exchange_mb_per_s: float = Field(
+        15000,
+        gt=0,
+        description="Simulated speed at which a site codes a declared loop's fragments.",
+    )
+    server_exchange_mb_per_s: float = Field(
+        15000,
+        gt=0,
+        description="Simulated speed at which the server adds up each site's fragments.",
     )
     workers: int | None = Field(
         None,

@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
-import functools
 import os
 import random
-import threading
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim.sgd import sgd
+from torch.utils.hooks import RemovableHandle
 
+from flclient.sync import synchronize
 from flclient.workloads.config import ClientConfig
 from flclient.workloads.data import ImageSet
 from flcommon.records import from_record
@@ -45,11 +47,36 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def _generators() -> Any:
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
+
+
+def _swap_generators(states: list[Any]) -> None:
+    """Exchange the global generators' states for the one in `states`."""
+    (python, numpy, cpu, cuda), states[0] = states[0], _generators()
+    random.setstate(python)
+    np.random.set_state(numpy)
+    torch.set_rng_state(cpu)
+    torch.cuda.set_rng_state_all(cuda)
+
+
 @contextlib.contextmanager
-def seeded(*key: int) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch from `key`, and restore them after."""
-    seed = random.Random(repr(key)).getrandbits(32)
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def seeded(*key: int) -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """Seed the global generators of Python, NumPy and torch from `key`, and restore them after.
+
+    It gives a context in which they are restored for a while.
+    """
+    seed, others = random.Random(repr(key)).getrandbits(32), [_generators()]
+
+    @contextlib.contextmanager
+    def aside() -> Iterator[None]:
+        _swap_generators(others)
+        try:
+            yield
+        finally:
+            _swap_generators(others)
+
     random.seed(seed)
     np.random.seed(seed)
     if torch.accelerator.current_accelerator():  # What this build supports; nothing is started.
@@ -57,36 +84,62 @@ def seeded(*key: int) -> Iterator[None]:
     else:
         torch.default_generator.manual_seed(seed)  # Much quicker.
     try:
-        yield
+        yield aside
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])
+        _swap_generators(others)
 
 
-class _ModelCopy:
-    """One copy of a model, made on first use, into which each caller in turn loads its arrays."""
+class _ModelCopies:
+    """Copies of a model, each lent to one caller at a time with that caller's arrays in it."""
 
     def __init__(self, template: nn.Module, device: torch.device, training: bool) -> None:
-        self._template = template
-        self._device = device
-        self._training = training
-        self._lock = threading.Lock()
-
-    @functools.cached_property
-    def _model(self) -> nn.Module:
-        return copy.deepcopy(self._template).to(self._device).train(self._training)
+        self._template, self._device, self._training = template, device, training
+        self._free: list[nn.Module] = []
 
     @contextlib.contextmanager
     def holding(self, arrays: ArrayRecord) -> Iterator[nn.Module]:
-        with self._lock:
-            model = from_record(arrays)
-            self._model.load_state_dict({name: torch.tensor(model[name]) for name in model})
-            yield self._model
+        try:
+            model = self._free.pop()
+        except IndexError:
+            model = copy.deepcopy(self._template).to(self._device).train(self._training)
+        model.load_state_dict({name: torch.tensor(a) for name, a in from_record(arrays).items()})
+        yield model
+        self._free.append(model)
 
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+class _Sgd:
+    """`torch.optim.SGD` takes seconds to import, and costs more than a small model's step."""
+
+    def __init__(self, weights: list[nn.Parameter], config: ClientConfig) -> None:
+        self.param_groups = [{"params": weights}]
+        self.velocities = [torch.zeros_like(weight) for weight in weights]
+        self._config, self._hooks = config, OrderedDict[int, Callable[[], None]]()
+
+    def register_step_post_hook(self, hook: Callable[[], None]) -> RemovableHandle:
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
+
+    def step(self, gradients: list[Tensor]) -> None:
+        with torch.no_grad():
+            sgd(
+                [*self.param_groups[0]["params"]],
+                gradients,
+                [*self.velocities],
+                fused=True,
+                lr=self._config.learning_rate,
+                momentum=self._config.momentum,
+                weight_decay=self._config.weight_decay,
+                dampening=0.0,
+                nesterov=False,
+                maximize=False,
+            )
+        for hook in self._hooks.values():
+            hook()
 
 
 class Learner:
@@ -96,8 +149,8 @@ class Learner:
         self._data = data
         self._config = config
         self._device = choose_device(config.device)
-        self._for_training = _ModelCopy(model, self._device, training=True)
-        self._for_evaluation = _ModelCopy(model, self._device, training=False)
+        self._for_training = _ModelCopies(model, self._device, training=True)
+        self._for_evaluation = _ModelCopies(model, self._device, training=False)
         self._weight_count = sum(weight.numel() for weight in _trainable(model))
         pixels = data.train.pixels
         self._mean = float(pixels[:1000].mean())
@@ -124,19 +177,23 @@ class Learner:
         with self._for_training.holding(arrays) as model:
             weights = _trainable(model)
             anchors = [weight.detach().clone() for weight in weights] if proximal_mu else []
-            velocities = [torch.zeros_like(weight) for weight in weights]
+            optimiser, losses = _Sgd(weights, self._config), []
             sizes = [weight.numel() for weight in weights]
             kept = () if momentum is None else torch.from_numpy(momentum).split(sizes)
-            for velocity, part in zip(velocities, kept, strict=False):
+            for velocity, part in zip(optimiser.velocities, kept, strict=False):
                 velocity.copy_(part.view_as(velocity))
-            losses = []
-            for rows, tops, lefts in batches:
-                labels = torch.from_numpy(self._data.train.labels[rows]).to(self._device)
-                loss = cross_entropy(model(self._inputs(self._crops[rows, tops, lefts])), labels)
-                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-                self._step(weights, list(gradients), velocities, anchors, proximal_mu)
-                losses.append(loss.detach())
-            for velocity, part in zip(velocities, kept, strict=False):
+            with synchronize(model, optimiser):
+                for rows, tops, lefts in batches:
+                    labels = torch.from_numpy(self._data.train.labels[rows]).to(self._device)
+                    scores = model(self._inputs(self._crops[rows, tops, lefts]))
+                    losses.append((loss := cross_entropy(scores, labels)).detach())
+                    found = torch.autograd.grad(loss, weights, materialize_grads=True)
+                    gradients = [gradient.contiguous() for gradient in found]
+                    for weight, gradient, anchor in zip(weights, gradients, anchors, strict=False):
+                        # Of FedProx's mu/2 |w - anchor|^2.
+                        gradient.add_(weight.detach() - anchor, alpha=proximal_mu)
+                    optimiser.step(gradients)
+            for velocity, part in zip(optimiser.velocities, kept, strict=False):
                 part.copy_(velocity.flatten())
             return ArrayRecord(model.state_dict()), float(torch.stack(losses).mean())
 
@@ -169,29 +226,3 @@ class Learner:
     def _inputs(self, pixels: NDArray[np.uint8]) -> Tensor:
         images = torch.from_numpy(pixels).to(self._device).permute(0, 3, 1, 2)
         return images.float().sub_(self._mean).mul_(1 / self._spread)
-
-    @torch.no_grad()
-    def _step(
-        self,
-        weights: list[nn.Parameter],
-        gradients: list[Tensor],
-        velocities: list[Tensor],
-        anchors: list[Tensor],
-        proximal_mu: float,
-    ) -> None:
-        gradients = [gradient.contiguous() for gradient in gradients]
-        for weight, gradient, anchor in zip(weights, gradients, anchors, strict=False):
-            gradient.add_(weight - anchor, alpha=proximal_mu)  # Of FedProx's mu/2 |w - anchor|^2.
-        # The functional form: the class costs more than the step, and a second to import.
-        sgd(
-            [*weights],
-            gradients,
-            [*velocities],
-            fused=True,
-            lr=self._config.learning_rate,
-            momentum=self._config.momentum,
-            weight_decay=self._config.weight_decay,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-        )

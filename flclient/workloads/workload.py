@@ -112,15 +112,22 @@ class Workload:
         allowed = {ALLOWED_KEY: ",".join(self.own_codecs)} if self.own_codecs else {}
         return {"partition-id": partition, "num-partitions": self.clients, **allowed}
 
-    def client_app(self, paced: bool) -> ClientApp:
-        """The app of every client. If `paced`, no task returns before its stated compute time."""
-        pace = self.compute_s if paced else None
-        return ExperimentApp(self._app, self.config.run_config, self._seed, pace)
+    def client_app(self, paced: bool) -> ExperimentApp:
+        """The app for one client. If `paced`, no task returns before its stated compute time."""
+        return ExperimentApp(self._app, self.config.run_config, self._seed, self, paced)
 
     @property
     def timed_by_reply(self) -> bool:
-        """Whether `compute_s` needs the reply, since only the app knows its number of samples."""
-        return self.config.app is not None and self.config.compute_s is None
+        """Whether a task's time shows only when it has run: by its samples, or its steps."""
+        by_samples = self.config.app is not None and self.config.compute_s is None
+        return by_samples or self.config.step_s is not None
+
+    def step_s(self, partition_id: int) -> float | None:
+        """The stated time of a declared loop's step, if there is one."""
+        return self.config.step_s and self.config.step_s * self._slowness(partition_id)
+
+    def _slowness(self, partition_id: int) -> float:
+        return self.config.slow_factor if partition_id in self.slow else 1
 
     def compute_s(
         self, partition_id: int, config: Mapping[str, Any], reply: Message | None = None
@@ -131,13 +138,13 @@ class Workload:
             steps = self._learner.steps_per_pass(examples)
             passes = config.get("local-steps", self.config.epochs * steps) / steps
         else:
-            examples, passes = _examples(reply), config.get("task-share", 1)
+            examples, passes = _examples(reply), 1
         pass_s = self.config.compute_s
         if pass_s is None:
             pass_s = SECONDS_PER_SAMPLE * examples
         elif isinstance(pass_s, list):
             pass_s = pass_s[partition_id % len(pass_s)]
-        return passes * pass_s * (self.config.slow_factor if partition_id in self.slow else 1)
+        return passes * pass_s * self._slowness(partition_id)
 
 
 def _examples(reply: Message | None) -> int:

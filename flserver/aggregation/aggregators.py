@@ -1,5 +1,7 @@
 """Aggregators: what a round's updates make of the model."""
 
+import math
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from flcommon import arrays
 from flcommon.arrays import Arrays
 from flcommon.npy import as_view
-from flserver.aggregation import momentum
+from flserver.aggregation.outer_step import OuterStep
 from flserver.aggregation.structure import keep_structure
 from flserver.methods.base import Round
 from flserver.update import Update, UpdateSum
@@ -50,6 +52,8 @@ class RunningMean(Aggregator):
         self._total: Arrays = {}
         #: Of FedAvg's mean of the replies that came as they were sent.
         self._types: dict[str, np.dtype] = {}
+        #: For each array, the examples of the clients that left it out of their replies.
+        self._left_out = Counter[str]()
 
     def _accumulate(self, name: str, term: np.ndarray) -> None:
         self._total[name] = np.add(term, self._total.get(name, 0), out=np.asarray(term))
@@ -63,6 +67,7 @@ class RunningMean(Aggregator):
             self._accumulate(name, np.multiply(array, update.examples, dtype=np.float64))
         if update.reply:
             update.reply.content.pop(update.key, None)
+        self._left_out.update(dict.fromkeys(update.left_out, update.examples))
         super().add(replace(update, base={}, change={}))
 
     def add_sum(self, summed: UpdateSum) -> None:
@@ -72,7 +77,12 @@ class RunningMean(Aggregator):
             self.add(update)
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
-        updates, self._updates = self._updates, []
+        updates, self._updates, left_out, self._left_out = (
+            self._updates,
+            [],
+            self._left_out,
+            Counter(),
+        )
         if not updates:
             return model
         self._stage1.aggregate_metrics(sorted(updates, key=lambda update: update.client))
@@ -81,8 +91,15 @@ class RunningMean(Aggregator):
             name: np.result_type(old, 1.0) if self._stage1.as_flower else old.dtype
             for name, old in model.items()
         }
-        for name, dtype in types.items():
-            mean, old = self._total.pop(name) / examples, model.get(name)
+        types |= {name: model[name].dtype for name in left_out}
+        for name in [n for n in model if n in types] if left_out else types:
+            dtype, old = types[name], model.get(name)
+            if name not in self._total:
+                stepped[name] = model[name]
+                continue
+            if name in left_out:
+                self._accumulate(name, np.multiply(model[name], left_out[name], dtype=np.float64))
+            mean = self._total.pop(name) / examples
             if old is not None and (old.dtype, old.shape) == (np.float64, mean.shape):
                 # What no client changed must not drift by rounding.
                 mean = np.where(np.isclose(mean, old, (len(updates) + 2) * 2.0**-53, 0), old, mean)
@@ -99,26 +116,35 @@ def by_strategy(stage1: "Stage1") -> Aggregator:
 
 
 class Nesterov(RunningMean):
-    """Nesterov momentum on the mean change."""
+    """The mean, and then the outer step, for the arrays that came in the replies.
 
-    def __init__(self, stage1: "Stage1", rate: float, momentum: float) -> None:
+    With `declared`, only those that every client's declared loop trains take the step, and the last
+    tenth of the rounds takes plain means, so that the model settles.
+    """
+
+    def __init__(
+        self, stage1: "Stage1", rate: float, momentum: float, declared: bool = False, **more: Any
+    ) -> None:
         super().__init__(stage1)
-        self._rate, self._momentum = rate, momentum
-        self._velocity: Arrays = {}
+        self.outer, self.declared = OuterStep(rate, momentum, **more), declared
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
-        if (mean := super().step(model, round_)) is model:
-            return model
-        change = dict(arrays.Change(model, mean))
-        self._velocity = momentum.accelerate(self._velocity, change, self._momentum)
-        moves = {
-            name: self._rate * (change[name] + self._momentum * speed)
-            for name, speed in self._velocity.items()
-        }
-        return keep_structure(arrays.apply_change(model, change | moves), mean)
+        names = arrays.weights(model).keys() & self._total.keys() - self._left_out.keys()
+        for update in self._updates if self.declared else ():
+            names &= update.declaration.trained if update.declaration else set()
+        mean = super().step(model, round_)
+        if not names or (self.declared and round_.is_closing):
+            return mean
+        stepped = dict(mean)
+        for name in (n for n in names if n in mean and mean[n].shape == model[n].shape):
+            change = arrays.finite_part(arrays.difference(name, model[name], mean[name]))
+            velocity = self.outer.velocity.like(name, change)
+            step, velocity[...] = self.outer.propose(change, math.inf, velocity)
+            stepped[name] = np.asarray(arrays.finite_part(model[name]) + step, model[name].dtype)
+        return keep_structure(stepped, mean)
 
     def state(self) -> dict[str, Any]:
-        return {"velocity": self._velocity}
+        return self.outer.state()
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._velocity = state["velocity"]
+        self.outer.restore(state)

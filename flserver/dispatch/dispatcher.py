@@ -14,11 +14,14 @@ from flcommon.arrays import Arrays
 from flcommon.codecs.header import CHANGE, HEADER, NEEDS_WHOLE_MODEL, SUM
 from flcommon.codecs.outline import Part
 from flcommon.records import array_bytes, from_array, from_record, model_key, to_record
+from flcommon.sync import DECLARED, Declaration
 from flserver.aggregation.stage1 import Stage1
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.orders import Order
-from flserver.grids.base import Route, TimedGrid
+from flserver.grids.base import Route
 from flserver.results.rows import TaskOutcome, TaskRow
+from flserver.sync.calls import Calls
+from flserver.sync.pipeline import REFUSED
 from flserver.update import Update
 from hybridflow_utils.errors import InputError
 
@@ -77,7 +80,7 @@ class Held:
 
 class Dispatcher:
     def __init__(
-        self, grid: TimedGrid, channel: Channel, stage1: Stage1, now: Callable[[], float]
+        self, grid: Calls, channel: Channel, stage1: Stage1, now: Callable[[], float]
     ) -> None:
         self.tasks: dict[str, Task] = {}
         self._grid, self._channel, self._stage1, self._now = grid, channel, stage1, now
@@ -92,7 +95,8 @@ class Dispatcher:
             ids = self._grid.push_relayed(messages, shared, route)
         else:
             ids = list(self._grid.push_messages(messages))
-        for task, message_id in zip(tasks, ids, strict=True):
+        for task, message, message_id in zip(tasks, messages, ids, strict=True):
+            task.row = replace(task.row, s2c_bytes=self._payload(message.content))
             task.message_id, self.tasks[task.row.client] = message_id, task
 
     def _message(self, task: Task) -> Message:
@@ -107,8 +111,10 @@ class Dispatcher:
             task.names = tuple(self._channel.model)
         if task.summed and HEADER in content:
             content[SUM] = ConfigRecord()
-        task.row = replace(task.row, s2c_bytes=self._payload(content))
-        return task.order.as_message(content, task.row.round)
+        message = task.order.as_message(content, task.row.round)
+        if task.order.key:
+            self._grid.invite(client, message, task.order.key)
+        return message
 
     def fetch_held(self, held: Held) -> None:
         """Ask for the arrays that a client held back, direct. The task is then in flight again."""
@@ -154,7 +160,8 @@ class Dispatcher:
                     "with @app.train(), as Flower's guide to the Message API shows"
                 )
             else:
-                yield self._without_update(task.row, "failed", reason)
+                refused = reason.startswith(REFUSED)
+                yield self._without_update(task.row, "refused" if refused else "failed", reason)
 
     def abandon(self, client: str) -> EndedTask:
         task = self.tasks.pop(client)
@@ -172,9 +179,10 @@ class Dispatcher:
         """The model as the apps of the latest tasks got it."""
         return self._channel.given()
 
-    def commit(self, client: str) -> None:
-        """Note that a client's update was merged, so that it keeps its residual."""
-        self._channel.merged.add(client)
+    def commit(self, update: Update) -> None:
+        """Note that an update was merged, so that its client keeps its residual."""
+        self._channel.merged.add(update.client)
+        self._grid.admit(update)
 
     def refuse(self, ended: EndedTask, fault: str) -> EndedTask:
         return self._without_update(ended.row, "refused", fault)
@@ -200,15 +208,19 @@ class Dispatcher:
         took_s = self._now() - row.start_s
         try:
             metrics, examples = self._weighted_metrics(content)
+            if declaration := Declaration.pop(content, DECLARED):
+                self._grid.check(declaration, task.base)
             if SUM in content and not task.summed:
                 raise ValueError("it holds arrays back, and was not asked to")
             key, trained, held, rest = self._decode(task, content)
         except ValueError as error:
             return replace(self._without_update(row, "refused", str(error)), misfit=True)
-        reply, sent = flower_internals.with_content(reply, rest), (*trained, *held)
+        left_out = {name: task.base[name] for name in declaration.left_out} if declaration else {}
+        absent = held.keys() | left_out
+        reply, sent = flower_internals.with_content(reply, rest), (*trained, *sorted(absent))
         del content
         gc.collect(0)  # Flower's `array_records` and its like leave cycles that hold the reply.
-        base = {n: old for n, old in task.base.items() if n not in held} if held else task.base
+        base = {n: old for n, old in task.base.items() if n not in absent} if absent else task.base
         trained = {n: a for n, a in trained.items() if n in base and a.shape == base[n].shape}
         update = Update(
             row.client,
@@ -223,6 +235,8 @@ class Dispatcher:
             reply=reply,
             key=key,
             sent=sent,
+            declaration=declaration,
+            left_out=left_out,
         )
         update = self._stage1.admit(update)
         return EndedTask(row, update, held=Held(task, held, update) if held else None)
@@ -255,15 +269,16 @@ class Dispatcher:
             c2s_bytes=task.row.c2s_bytes + self._payload(content),
             staleness=number - task.row.round,
         )
-        base = {name: task.base[name] for name in task.names if name not in update.base}
+        whole = {name: array for name, array in task.base.items() if name not in update.left_out}
+        base = {name: whole[name] for name in task.names if name in whole.keys() - update.base}
         try:
             trained = self._channel.decode(from_array(content.array_records[CHANGE][CHANGE]), base)
         except (KeyError, ValueError) as error:
             return replace(self._without_update(row, "refused", str(error)), misfit=True)
         update = replace(
             update,
-            base=task.base,
-            change=arrays.Change(task.base, update.model() | trained),
+            base=whole,
+            change=arrays.Change(whole, update.model() | trained),
             staleness=number - row.round,
             took_s=self._now() - row.start_s,
         )

@@ -248,7 +248,7 @@ class Exchange:
         round_, tally = self._method.round_in_progress, self.tally
         self.clients[update.client] = State.IDLE
         if merged:
-            self._dispatcher.commit(update.client)
+            self._dispatcher.commit(update)
         self._on_update(row)
         round_.received += 1
         tally.merged_late += merged and update.late

@@ -114,7 +114,7 @@ class Gate:
             return self._sizes[update]
         base = held.task.base if held else update.base
         norms: dict[str, dict[str, float]] = {_COUNTS: {}, _WEIGHTS: {}, _STATISTICS: {}}
-        for name, old in base.items():
+        for name, old in ((n, a) for n, a in base.items() if n not in update.left_out):
             kind = _STATISTICS if arrays.is_buffer(name, old) else _WEIGHTS
             if held and name in held.parts:
                 norm = math.sqrt(held.parts[name].square)
@@ -124,7 +124,9 @@ class Gate:
                 norm = arrays.norm([np.subtract(update.change[name], old, dtype=np.float64)])
                 self._counts.add(name)
             norms[_COUNTS if name in self._counts else kind][name] = norm
+        base = base | update.left_out
         sent = Stage1.as_sent(update) or {name: base[name] for name in update.sent}
+        sent |= update.left_out
         return self._sizes.setdefault(update, _Size(norms, update.examples, _shapes(sent)))
 
     def _unusual(self, update: Update, held: Held | None, peers: Collection[_Size]) -> str | None:

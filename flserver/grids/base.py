@@ -129,6 +129,9 @@ class TimedGrid(Grid):
     def charge_merge(self, model_bytes: int) -> None:
         """Likewise for checking and adding up that many bytes of updates."""
 
+    def charge_exchange(self, weights: int, uploads: int) -> None:
+        """Likewise for the server's part in an exchange of that many weights."""
+
     def get_node_ids(self) -> Iterable[int]:
         return list(self.sites())
 

@@ -13,6 +13,7 @@ from flserver.update import Forecast, Update, UpdateSum
 from hybridflow_utils.settings import Settings
 
 if TYPE_CHECKING:
+    from flserver.aggregation.outer_step import OuterStep
     from flserver.aggregation.stage1 import Stage1
 
 #: Entries to add to a task's config, by client.
@@ -65,6 +66,15 @@ class Method(ABC):
     staggers: bool = False
     #: Whether sites may forward downloads to each other, and add up the updates of `summable`.
     relays: bool = False
+    #: Whether sites are asked to declare their training loops. Then `auto` codes what those train.
+    invites: bool = False
+    #: With an outer step, declared arrays are exchanged inside the apps' calls: so many times in
+    #: each, or with None as often as the links allow. Slow sites' calls may then span rounds.
+    outer: "OuterStep | None" = None
+    exchanges: int | None = None
+    leaves_slow_sites: bool = False
+    #: Whether the last tenth of the rounds takes plain means there.
+    settles: bool = False
     #: Whether a round goes on without a client to which the controller has no path.
     skips_unreachable: bool = True
     #: Whether `Stage1.as_flower` holds unless a codec is named. It must merge no late update.

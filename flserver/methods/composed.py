@@ -1,6 +1,7 @@
 """A method made of three parts: a splitter, a policy for late updates and an aggregator."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from flcommon.arrays import Arrays
@@ -25,6 +26,8 @@ class Composed(Method):
         return self.splitter.split(forecasts, self.round_in_progress)
 
     def receive(self, update: Update, round_: Round) -> bool:
+        if update.declaration and update.declaration.kept:  # Its training was merged as it went.
+            update = replace(update, staleness=0, awaited=True)
         if taken := self.late.receive(update, self.aggregator):
             self.splitter.received(update)
         return taken

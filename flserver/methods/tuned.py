@@ -1,39 +1,75 @@
-"""Our method: staggered coded transfers, a split only where it pays, and a long server step."""
+"""Our method: Flower's own result over planned paths, and more for a declared training loop."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, cast
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from flserver.aggregation.aggregators import RunningMean
+from flcommon.codecs import AUTO
+from flserver.aggregation.aggregators import Nesterov, RunningMean
 from flserver.aggregation.late_updates import DropStale
 from flserver.methods.composed import Composed
 from flserver.planning.splitters import WaitForAll
 from flserver.update import Forecast, UpdateSum
 from hybridflow_utils.settings import Settings
 
+#: Whitening raises directions less that are weaker than this share of the mean, in squared size.
+DAMPING = 0.03
+
 
 class TunedOptions(Settings):
-    rate: float = Field(1.25, gt=0, description="The server's learning rate in a full step.")
-    momentum: float = Field(0.8, ge=0, lt=1, description="The server's Nesterov momentum.")
-    whiten: bool = Field(True, description="Even each step out over its directions.")
-    average: bool = Field(True, description="Average the delivered model while training swings.")
-    split: bool = Field(True, description="Leave a tail of slow clients behind.")
-    short_tasks: bool = Field(True, description="Exchange several times in a pass.")
+    rate: float = Field(1.0, gt=0, description="The outer learning rate.")
+    momentum: float = Field(0.6, ge=0, lt=1, description="The outer Nesterov momentum.")
+    whiten: bool = Field(True, description="Even each outer step out over its directions.")
+    exchanges: int | None = Field(
+        None,
+        ge=1,
+        le=1000,
+        description="Exchanges in a declared loop, for each of which the sites wait; null "
+        "exchanges as often as the links allow, while they train.",
+    )
+    split: bool = Field(True, description="Let a slow site's declared loop span rounds.")
     stagger: bool = Field(True, description="Let the controller order the downloads.")
     relay: bool = Field(True, description="Let sites forward and add up for each other.")
+    damping: float = DAMPING
+    trust: float = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_2(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The config in a stored run's folder may have these two."""
+        kept = {key: value for key, value in given.items() if key not in ("short_tasks", "average")}
+        return {"exchanges": 1} | kept if given.get("short_tasks") is False else kept
 
 
 class Tuned(Composed):
     scheduler = "tuned"
+    codec = AUTO
     skips_unreachable = False
     as_flower = True
+    settles = True
     Options = TunedOptions
     options: TunedOptions
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.staggers, self.relays = self.options.stagger, self.options.relay
+        options = self.options
+        self.staggers, self.relays = options.stagger, options.relay
+        self.invites = not self.stage1.is_private
+        self.exchanges, self.leaves_slow_sites = options.exchanges, options.split
+        #: A subclass that takes the updates itself gets each whole.
+        self._sees_updates = type(self).receive is not Composed.receive
+        if not self.stage1.chosen_by_user:
+            damping = options.damping if options.whiten else None
+            step = Nesterov(
+                self.stage1,
+                options.rate,
+                options.momentum,
+                True,
+                damping=damping,
+                trust_ratio=options.trust,
+            )
+            self.aggregator, self.outer = step, None if self._sees_updates else step.outer
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
         sees_updates = (

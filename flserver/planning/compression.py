@@ -31,8 +31,11 @@ class CodecChoice:
     def _auto(self, level: str) -> Compression:
         return Compression(level, True, self.declared) if self.declared else Compression()
 
-    def apply(self, last_round: bool, coarsest: str = _LEVELS[-1]) -> None:
+    def apply(self, last_round: bool, coarsest: str = _LEVELS[-1], off: bool = False) -> None:
         """Set the channel. The last round's rounding is never made up for, so it is fine."""
+        if off:
+            self._channel.use(Compression(), Compression())
+            return
         limit = _LEVELS[1 if last_round else -1]
         auto = self._auto(min(self._level, coarsest, limit, key=_LEVELS.index))
         self._hardest = max(self._hardest, auto.codec, key=_LEVELS.index)

@@ -14,6 +14,7 @@ from flserver.planning.compression import CodecChoice
 from flserver.planning.controller_link import ControllerLink
 from flserver.planning.past_times import PastTimes
 from flserver.planning.relaying import Relayed, Relaying
+from flserver.sync.calls import Calls
 from flserver.update import Forecast
 from sdn_protocol.messages import EstimateReply
 
@@ -55,17 +56,24 @@ class RoundPlanner:
         channel: Channel,
         codec: CodecChoice,
         dispatcher: Dispatcher,
+        calls: Calls,
     ) -> None:
         self.past_times, self.relaying = PastTimes(), Relaying()
         self._method, self._controller, self._codec = method, controller, codec
-        self._channel, self._dispatcher = channel, dispatcher
+        self._channel, self._dispatcher, self._calls = channel, dispatcher, calls
         self._left_behind: set[str] = set()
 
     def plan(self, sites: Mapping[str, Site], overdue: Collection[str], now_s: float) -> Plan:
         """Plan the method's round for the clients at `sites`, and choose its codec."""
         round_ = self._method.round_in_progress
         self.past_times.keep(sites)
-        bounds = round_.number == round_.last, self._method.stage1.coarsest_codec
+        self._codec.declared = self._calls.declared(sites)
+        slow = self._calls.plan(sites, overdue)
+        bounds = (
+            round_.number == round_.last,
+            self._method.stage1.coarsest_codec,
+            self._calls.active,
+        )
         self._codec.apply(*bounds)
         forecasts, reply, costs = self._forecast(sites, now_s)
         waited_for = [cost for client, cost in costs.items() if client not in self._left_behind]
@@ -85,6 +93,7 @@ class RoundPlanner:
             sync = frozenset(forecasts).difference(overdue)
         else:
             sync = frozenset(self._method.split(candidates).sync if candidates else ())
+        sync = self._calls.wait_for(sync - slow or sync)
         self._left_behind = set(sites) - sync if sync else set()
         self._explain(round_.number, forecasts, sync, excused)
         trees = reply.relay if reply else None
@@ -113,6 +122,8 @@ class RoundPlanner:
         busy = {c: task for c, task in self._dispatcher.tasks.items() if c in sites}
         downloads = {c: channel.download_bytes(c) for c in sites}
         upload_bytes = max(1, channel.upload_bytes())
+        if streamed := self._calls.round_bytes():
+            downloads, upload_bytes = dict.fromkeys(sites, streamed), streamed
         idle = sites.keys() - busy or sites
         # A client that holds the present model downloads nothing, which is no size to plan for.
         usual_bytes = median_low(downloads[c] or upload_bytes for c in idle)
@@ -120,7 +131,7 @@ class RoundPlanner:
 
         routed = {c: site.address for c, site in sites.items() if _is_ipv4(site.address)}
         together = {c: downloads[c] for c in routed if c not in busy and c not in self._left_behind}
-        relays = [c for c, site in sites.items() if site.relays and method.relays]
+        relays = [c for c, site in sites.items() if site.relays and method.relays and not streamed]
         summed = len(together.keys() & method.summable(forecasts)) if relays else 0
         summand_bytes = channel.wire_bytes(channel.summand_bytes(summed)) if summed > 1 else 0
         reply = self._controller.estimate(
@@ -131,7 +142,7 @@ class RoundPlanner:
             busy=sorted(busy.keys() & routed),
             compute_s={c: s for c in routed if (s := forecasts[c].compute_s) is not None},
             relaxed=sorted(self._left_behind & routed.keys()),
-            stagger=method.staggers,
+            stagger=method.staggers and not streamed,
             relay=self.relaying.request(together, relays, summand_bytes),
         )
         estimates = reply.estimates if reply and method.uses_estimates else {}
@@ -141,6 +152,8 @@ class RoundPlanner:
                 s2c_s, c2s_s = estimates[client]
                 s2c_s *= downloads[client] / usual_bytes
                 forecast = replace(forecast, s2c_s=s2c_s, c2s_s=c2s_s)
+            if streamed:  # Its transfers run beside its training.
+                forecast = Forecast(compute_s=forecast.compute_s)
             left_s = _left_s(busy[client], forecast, now_s) if client in busy else 0.0
             forecasts[client] = replace(forecast, wait_s=left_s + delays_s.get(client, 0.0))
             if forecast.c2s_s is not None:

@@ -16,8 +16,8 @@ from flserver.aggregation.strategy import BoundedGrid, is_flowers
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.orders import to_orders
 from flserver.errors import RunError
-from flserver.grids.base import TimedGrid
 from flserver.results.rows import ALL_SITES, MetricRow, metric_rows, site_source
+from flserver.sync.calls import Calls
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class SiteEvaluation:
     """A site gets its evaluation before its next task, as under Flower, and one at a time."""
 
     def __init__(
-        self, grid: TimedGrid, stage1: Stage1, channel: Channel, config: ConfigRecord, every: int
+        self, grid: Calls, stage1: Stage1, channel: Channel, config: ConfigRecord, every: int
     ) -> None:
         #: What the strategy made of the sites' metrics, by round.
         self.aggregates: dict[int, MetricRecord] = {}
@@ -75,7 +75,8 @@ class SiteEvaluation:
             log.warning("round %d: the sites do not evaluate: %r", number, error)
             self._too_few = len(self._grid.sites()) if isinstance(error, RunError) else 0
             return
-        skipped = self._unable | (set() if last else {site for site, _ in self._asked.values()})
+        skipped = self._unable | self._grid.paused()
+        skipped |= set() if last else {site for site, _ in self._asked.values()}
         contents = {site: order.content() for site, order in orders.items() if site not in skipped}
         coded = [(site, each, key) for site, each in contents.items() if (key := orders[site].key)]
         self._channel.load_to_evaluate(record, model, coded, exact=last)

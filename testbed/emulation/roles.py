@@ -100,7 +100,10 @@ class Roles:
         )
         names = [host.name for host in self._layout.clients]
         node_config = self._workload.node_config(names.index(name))
-        app = self._workload.client_app(paced=self._config.client.compute_s is not None)
+        stated = self._config.client
+        app = self._workload.client_app(
+            paced=stated.compute_s is not None or stated.step_s is not None
+        )
         counted = partial(_count_overruns, app)
         relay = f"{self._layout.clients[names.index(name)].ip}:{PORT}"
         stream.serve(counted, self._address, name, node_config, insecure=True, relay=relay)

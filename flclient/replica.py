@@ -1,0 +1,118 @@
+"""A site's copy of the global model, and its own weights' distance from it.
+
+What an upload rounds away stays in the site's weights, and so is part of its next upload. That is
+error feedback with no residual to store. An upload leaves the weights only when it is committed.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from array_api_compat import array_namespace
+from flwr.app import Array, ArrayRecord
+
+from flcommon import sync
+from flcommon.codecs import lowbit
+from flcommon.codecs.lowbit import Tensor
+from flcommon.records import from_array, to_array
+from flcommon.sync import Fragment, Piece, Turn
+
+
+class Replica:
+    def __init__(self) -> None:
+        #: The number of the last turn.
+        self.turn = 0
+        #: Names that stand for another array.
+        self.tied: dict[str, str] = {}
+        #: For each array that is trained here, between calls: its weights less the global ones.
+        self.drift: dict[str, Tensor] = {}
+        #: During a call that may exchange: the loop's tensors, and which of them take part.
+        self.weights: Mapping[str, Tensor] = {}
+        self.live: frozenset[str] = frozenset()
+        #: The arrays that have taken a step since the app was given them, but not in its loop.
+        self.outdated: set[str] = set()
+        #: Weights that have been encoded or decoded.
+        self.coded = 0
+        self._sent: dict[str, Array] = {}  # as they came whole
+        self._moving: dict[str, Tensor] = {}  # those that take steps, in float32 or wider
+        self._types: dict[str, np.dtype] = {}
+        self._pending: dict[int, tuple[Fragment, np.ndarray]] = {}  # uploads, by turn
+
+    def store(self, record: ArrayRecord) -> None:
+        for name, array in record.items():
+            self._moving.pop(name, None)
+            self._sent[name] = array
+
+    def record(self, names: Iterable[str], to_train: bool) -> ArrayRecord:
+        """The global model. To train, it includes what this site has yet to send."""
+        made: dict[str, Array] = {}
+        for name in dict.fromkeys(self.tied.get(name, name) for name in names):
+            if name in self._sent:
+                made[name] = self._sent[name]
+                continue
+            values = self._moving[name]
+            if to_train and name in self.drift:
+                values = values + self.drift.pop(name)
+            made[name] = to_array(lowbit.to_numpy(values).astype(self._types[name], copy=False))
+        return ArrayRecord({name: made[self.tied.get(name, name)] for name in names})
+
+    def global_weights(self, name: str, like: Tensor | None = None) -> Tensor:
+        """One array of the global model, which moves to the device of `like`."""
+        if name in self._sent:
+            values = from_array(self._sent.pop(name), widen=False)
+            self._types[name] = values.dtype
+            self._moving[name] = values.astype(np.promote_types(values.dtype, np.float32))
+        if like is not None and isinstance(self._moving[name], np.ndarray):
+            self._moving[name] = array_namespace(like).asarray(
+                self._moving[name], device=like.device
+            )
+        return self._moving[name]
+
+    def apply(self, turn: Turn, coded: ArrayRecord) -> None:
+        """Take the global model's steps, and let go of the uploads that are settled."""
+        moves: dict[Piece, Tensor] = {}  # Added up first, since the weights may be bfloat16.
+        for place, fragment in enumerate(turn.results):
+            for piece, data in fragment.split(from_array(coded[str(place)])):
+                step = self._decode(piece, data, fragment.bits)
+                sync.take_step(self.global_weights(piece.name), piece, step, fragment.bits)
+                if piece.name in self.live:
+                    moves[piece] = moves[piece] + step if piece in moves else step
+                else:
+                    self.outdated.add(piece.name)
+        for fragment, upload in (self._pending.pop(number) for number in turn.committed):
+            for piece, data in fragment.split(upload):
+                sent = self._decode(piece, data, fragment.bits, -1)
+                moves[piece] = moves[piece] + sent if piece in moves else sent
+        for number in turn.aborted:
+            del self._pending[number]
+        for piece, move in moves.items():
+            if piece.name in self.live:
+                self.weights[piece.name][piece.index] += move
+            elif piece.name in self.drift:
+                self.drift[piece.name][piece.index] += move
+
+    def upload(self, fragment: Fragment) -> np.ndarray:
+        """The fragment's change. The server asks for none that is part of a pending upload."""
+        parts = [lowbit.encode(self._unsent(piece), fragment.bits)[0] for piece in fragment.pieces]
+        self.coded += fragment.weights
+        data = sync.joined(parts)
+        if fragment.pieces:
+            self._pending[self.turn] = fragment, data
+        return data
+
+    def _unsent(self, piece: Piece) -> Tensor:
+        name = piece.name
+        if name in self.live:
+            weights = self.weights[name]
+            change = weights[piece.index] - self.global_weights(name, weights)[piece.index]
+        elif name in self.drift:
+            change = self.drift[name][piece.index]
+        else:
+            return np.zeros(piece.shape, np.float32)
+        xp = array_namespace(change)
+        return xp.astype(xp.asarray(change), xp.float32, copy=False)
+
+    def _decode(self, piece: Piece, data: np.ndarray, bits: int, factor: float = 1) -> Tensor:
+        like = self.weights[piece.name] if piece.name in self.live else None
+        self.coded += math.prod(piece.shape)
+        return lowbit.decode(data, piece.shape, bits, self.global_weights(piece.name, like), factor)

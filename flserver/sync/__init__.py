@@ -1,0 +1,1 @@
+"""Exchanges inside the calls of apps that declare their training loops."""
