@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 
 from flclient.call import current_call
 from flclient.workloads.pace import Pace
-from flclient.workloads.training import Batch, Learner, seeded
+from flclient.workloads.training import Learner, seeded
 from flcommon.records import from_record, to_record
 
-#: Keys in `context.state`.
-_MOMENTUM, _POSITION = "sgd-momentum", "data-position"
+#: A key in `context.state`.
+_MOMENTUM = "sgd-momentum"
 
 
 class StatedTimes(Protocol):
@@ -59,19 +60,11 @@ def bundled_app(
         partition, task = _task_key(message, context)
         rows, config = shares[partition], task_config(message)
         steps = int(config.get("local-steps", epochs * learner.steps_per_pass(len(rows))))
-        if steps < learner.steps_per_pass(len(rows)):
-            start = ConfigRecord({"first-task": task, "steps": 0})
-            position = context.state.config_records.get(_POSITION, start)
-            first_task, done = cast(int, position["first-task"]), cast(int, position["steps"])
-            batches = _batches_after(learner, rows, [seed, partition, first_task], done)
-            context.state[_POSITION] = ConfigRecord({**position, "steps": done + steps})
-        else:
-            rng = np.random.default_rng([seed, partition, task])
-            batches = (batch for _ in itertools.count() for batch in learner.one_pass(rows, rng))
-
-        momentum = learner.zero_momentum() if "keep-momentum" in config else None
+        rng = np.random.default_rng([seed, partition, task])
+        batches = (batch for _ in itertools.count() for batch in learner.one_pass(rows, rng))
+        momentum = learner.zero_momentum() if config.get("keep-momentum") else None
         kept = context.state.pop(_MOMENTUM, None)
-        if momentum is not None and config["keep-momentum"] and isinstance(kept, ArrayRecord):
+        if momentum is not None and isinstance(kept, ArrayRecord):
             momentum[:] = from_record(kept)["flat"]
         arrays, loss = learner.train(
             _model(message),
@@ -87,14 +80,13 @@ def bundled_app(
     return app
 
 
-def _batches_after(
-    learner: Learner, rows: NDArray[np.int64], key: list[int], done: int
-) -> Iterator[Batch]:
-    """The batches after the first `done` of an endless series of passes, which `key` seeds."""
-    passes, skipped = divmod(done, learner.steps_per_pass(len(rows)))
-    for number in itertools.count(passes):
-        yield from learner.one_pass(rows, np.random.default_rng([*key, number]))[skipped:]
-        skipped = 0
+@contextmanager
+def seeded_call(*key: int) -> Iterator[None]:
+    """Seed the global generators for one call of an app. Other sites may run while it pauses."""
+    with seeded(*key) as aside:
+        if call := current_call.get():
+            call.around_pause.append(aside)
+        yield
 
 
 class ExperimentApp(ClientApp):
@@ -116,8 +108,6 @@ class ExperimentApp(ClientApp):
         partition, task = _task_key(message, context)
         context.run_config = {**context.run_config, **self._run_config}
         call_s = partial(self._times.compute_s, partition, task_config(message))
-        with seeded(self._seed, partition, task) as aside:
-            if call := current_call.get():
-                call.around_pause.append(aside)  # Other sites may run in this process meanwhile.
+        with seeded_call(self._seed, partition, task):
             run = partial(self._app, message, context)
             return self.pace.run(run, call_s, self._times.step_s(partition))
