@@ -59,7 +59,7 @@ variants:
 
   # tuned, less one lever.
   no-whitening: {method: tuned, training.options.whiten: false}
-  no-averaging: {method: tuned, training.options.average: false}
+  one-exchange: {method: tuned, training.options.exchanges: 1}
   no-stagger: {method: tuned, training.options.stagger: false}
   no-relay: {method: tuned, training.options.relay: false}
   no-split: {method: tuned, training.options.split: false}

@@ -9,8 +9,8 @@ sweep:
 variants:
   tuned: &tuned {method: tuned, client.learning_rate: 0.03}
   no-relay: {<<: *tuned, training.options.relay: false}
-  no-short-tasks: {method: tuned, training.options.short_tasks: false}
-  neither: {method: tuned, training.options: {relay: false, short_tasks: false}}
+  one-exchange: {method: tuned, training.options.exchanges: 1}
+  neither: {method: tuned, training.options: {relay: false, exchanges: 1}}
   hybridflow: {}
   diloco-2: &diloco
     method: diloco

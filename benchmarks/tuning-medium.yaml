@@ -9,7 +9,7 @@ sweep:
   client.learning_rate: [0.01, 0.03]
 variants:
   tuned: {}
-  neither: {method: tuned, training.options: {relay: false, short_tasks: false}}
+  neither: {method: tuned, training.options: {relay: false, exchanges: 1}}
   hybridflow: {}
   diloco-2: &diloco {method: diloco, training.codec: int4, training.options.exchanges: 2}
   diloco-4: &four {<<: *diloco, training.options.exchanges: 4}

@@ -1,8 +1,8 @@
 """Trains each app three ways, and prints how HybridFLow's defaults compare with stock Flower.
 
 The training is real and the clock is simulated. Each site's link takes twice its compute time for
-a whole model each way, so that the codec is at work, and so is the split where sites are slow.
-Apps that take `local-steps` get links 40 times quicker, on which short tasks pay.
+a whole model each way, so that the codec is at work; fast links are 40 times quicker. Under
+HybridFLow an app declares its loop with `synchronize`, and keeps its own strategy or passes None.
 """
 
 import argparse
@@ -15,14 +15,12 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, median, stdev
 
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import ArrayRecord
 from scipy import stats
 
 from benchmarks.apps import data
 from benchmarks.apps.catalogue import SEEN, UNSEEN, App
 from benchmarks.apps.federation import Federation
-from flclient.workloads.app import task_config
 from flcommon.arrays import size_bytes
 from flcommon.records import from_record, to_record
 from flserver import deploy
@@ -31,8 +29,6 @@ from netsim.fixed_grid import FixedGrid, FixedSite
 APPS = SEEN | UNSEEN
 WAYS = ("stock", "own", "none")
 COMPUTE_S, SLOW_FACTOR = 10.0, 5
-#: A whole model, each way.
-TRANSFER_S, FAST_TRANSFER_S = 20.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -51,31 +47,16 @@ class Curve:
         return next(((n, sent) for n, (now, sent, _) in rounds if now >= score - 1e-9), None)
 
 
-def _site(app: App, federation: Federation, site: int) -> FixedSite:
-    client_app, whole_steps = ClientApp(), federation.steps(site, {})
+def _site(app: App, federation: Federation, site: int, declares: bool) -> FixedSite:
     slowness = SLOW_FACTOR if site >= len(federation.shares) - app.slow else 1
-
-    @client_app.train()
-    def train(message: Message, _: Context) -> Message:
-        config = task_config(message)
-        model = federation.fit(site, from_record(message.content.array_records["arrays"]), config)
-        metrics = MetricRecord({"num-examples": len(federation.shares[site])})
-        if app.takes_steps:
-            metrics["steps"] = federation.steps(site, config)
-        return Message(
-            RecordDict({"arrays": to_record(model), "metrics": metrics}), reply_to=message
-        )
-
-    def compute_s(message: Message) -> float:
-        return COMPUTE_S * slowness * federation.steps(site, task_config(message)) / whole_steps
-
-    transfer_s = FAST_TRANSFER_S if app.takes_steps else TRANSFER_S
-    return FixedSite(client_app, compute_s, size_bytes(federation.initial) / transfer_s)
+    bytes_per_s = size_bytes(federation.initial) / app.transfer_s
+    return FixedSite(federation.client_app(site, declares), COMPUTE_S * slowness, bytes_per_s)
 
 
 def train(name: str, seed: int, way: str) -> Curve:
     app, federation = APPS[name], Federation(APPS[name], seed)
-    grid = FixedGrid([_site(app, federation, site) for site in range(len(federation.shares))])
+    sites = range(len(federation.shares))
+    grid = FixedGrid([_site(app, federation, site, declares=way != "stock") for site in sites])
     curve = Curve([])
 
     def evaluate(number: int, record: ArrayRecord) -> None:

@@ -1,7 +1,7 @@
 """The apps. Those in `UNSEEN` had no part in the design."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,9 +27,8 @@ class App:
     #: The last `slow` sites compute five times slower.
     slow: int = 0
     strategy: Callable[..., FedAvg] = FedAvg
-    #: Whether it takes `local-steps` and reports `steps`; and if so, heeds `keep-momentum`.
-    takes_steps: bool = False
-    keeps_state: bool = True
+    #: The seconds of a whole model, each way.
+    transfer_s: float = 20.0
 
 
 def mlp(inputs: int, outputs: int) -> nn.Module:
@@ -81,14 +80,11 @@ def adam(rate: float) -> Any:
     return partial(Adam, lr=rate, fused=True)
 
 
-def stepped(*args: Any, **settings: Any) -> App:
-    return replace(App(*args, **settings), takes_steps=True)
-
-
 def equal(sites: int) -> data.Deal:
     return alike(*[1] * sites)
 
 
+on_fast_links = partial(App, transfer_s=0.5)
 SOLVER = partial(torch.optim.LBFGS, max_iter=30, line_search_fn="strong_wolfe")
 SOFTMAX, MLP = partial(nn.Linear, 64, 10), partial(mlp, 64, 10)
 CNN, CNN_BN = partial(cnn, (3, 32, 32), 10), partial(cnn_bn, (3, 32, 32), 10)
@@ -122,31 +118,31 @@ SEEN = {
     "GRU, SGD 0.3, 8 unequal, 2 slow": App(
         data.digits, dirichlet(8, 0.5), Recurrent, sgd(0.3), 25, slow=2
     ),
-    "Steps: CIFAR CNN, SGD 0.05, 2 skewed": stepped(
+    "Fast links: CIFAR CNN, SGD 0.05, 2 skewed": on_fast_links(
         data.cifar, by_target(2, 7), CNN, sgd(0.05), 15
     ),
-    "Steps: CIFAR CNN, SGD 0.05, 12 skewed": stepped(
+    "Fast links: CIFAR CNN, SGD 0.05, 12 skewed": on_fast_links(
         MORE_CIFAR, by_target(12, 7), CNN, sgd(0.05), 12
     ),
-    "Steps: CIFAR CNN, SGD 0.01, 5 unequal": stepped(
+    "Fast links: CIFAR CNN, SGD 0.01, 5 unequal": on_fast_links(
         MORE_CIFAR, dirichlet(5, 0.5), CNN, sgd(0.01), 10
     ),
-    "Steps: CIFAR CNN-BN, Adam 0.003, 4 alike": stepped(
+    "Fast links: CIFAR CNN-BN, Adam 0.003, 4 alike": on_fast_links(
         MORE_CIFAR, equal(4), CNN_BN, adam(0.003), 8
     ),
-    "Steps: MLP, SGD 0.02, 4 skewed, momentum not kept": stepped(
-        data.digits, by_target(4, 3), MLP, sgd(0.02), 10, batch=4, keeps_state=False
+    "Fast links: MLP, SGD 0.02, 4 skewed": on_fast_links(
+        data.digits, by_target(4, 3), MLP, sgd(0.02), 10, batch=4
     ),
-    "Steps: GRU, Adam 0.01, 3 unequal, 1 slow": stepped(
+    "Fast links: GRU, Adam 0.01, 3 unequal, 1 slow": on_fast_links(
         data.digits, dirichlet(3, 0.5), Recurrent, adam(0.01), 8, batch=8, slow=1
     ),
-    "Steps: MLP regression, SGD 0.03, 6 skewed": stepped(
+    "Fast links: MLP regression, SGD 0.03, 6 skewed": on_fast_links(
         data.friedman, by_target(6, 2), partial(mlp, 10, 1), sgd(0.03), 12, batch=8
     ),
-    "Steps: CIFAR CNN, SGD 0.02, momentum 0.99, 4 skewed": stepped(
+    "Fast links: CIFAR CNN, SGD 0.02, momentum 0.99, 4 skewed": on_fast_links(
         partial(data.cifar, 6000), by_target(4, 7), CNN, sgd(0.02, 0.99), 10
     ),
-    "Steps: CNN, SGD 0.03, momentum 0.98, 3 alike": stepped(
+    "Fast links: CNN, SGD 0.03, momentum 0.98, 3 alike": on_fast_links(
         data.digit_images, equal(3), lenet, sgd(0.03, 0.98), 8, batch=16
     ),
 }
@@ -184,16 +180,16 @@ UNSEEN = {
     "CIFAR CNN-BN, SGD 0.1, 7 alike, FedMedian": App(
         data.cifar, equal(7), CNN_BN, sgd(0.1), 15, strategy=FedMedian
     ),
-    "Steps: CIFAR CNN-BN, SGD 0.2, 9 unequal, 2 slow": stepped(
+    "Fast links: CIFAR CNN-BN, SGD 0.2, 9 unequal, 2 slow": on_fast_links(
         MORE_CIFAR, dirichlet(9, 0.3), CNN_BN, sgd(0.2), 8, slow=2
     ),
-    "Steps: BERT whole, Adam 0.001, 2 skewed": stepped(
+    "Fast links: BERT whole, Adam 0.001, 2 skewed": on_fast_links(
         data.docstrings, by_target(2, 4), Transformer, adam(0.001), 5, batch=16
     ),
-    "Steps: Softmax, SGD 0.3, 4 epochs, 7 skewed": stepped(
+    "Fast links: Softmax, SGD 0.3, 4 epochs, 7 skewed": on_fast_links(
         data.digits, by_target(7, 2), SOFTMAX, sgd(0.3), 10, epochs=4, batch=16
     ),
-    "Steps: CNN, RMSprop 0.003, 5 unequal": stepped(
+    "Fast links: CNN, RMSprop 0.003, 5 unequal": on_fast_links(
         data.digit_images, dirichlet(5, 0.3), lenet, partial(RMSprop, lr=0.003), 10, batch=8
     ),
 }

@@ -1,18 +1,33 @@
 """An app made ready for one seed: its sites' training, and the test of a model."""
 
-import math
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any
+import itertools
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import torch
+from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from torch import nn
 from torch.nn import functional
 
 from benchmarks.apps.catalogue import App
+from flclient.mod import hybridflow_mod
+from flclient.sync import synchronize
+from flclient.workloads.app import seeded_call
 from flcommon.arrays import Arrays
+from flcommon.records import from_record, to_record
 
 TRAIN_SHARE = 0.7
+
+
+def _arrays(net: nn.Module) -> Arrays:
+    return {name: value.numpy().copy() for name, value in net.state_dict().items()}
+
+
+def _load(net: nn.Module, model: Arrays) -> None:
+    net.load_state_dict({name: torch.tensor(array) for name, array in model.items()})
 
 
 class Federation:
@@ -26,53 +41,44 @@ class Federation:
         self.shares = [train[own] for own in app.deal(self._targets[train].numpy(), rng)]
         self._regression = self._targets.is_floating_point()
         torch.manual_seed(seed)
-        self._net = app.model()
-        self.initial = self._arrays()
-        self._streams = [self._batches(site) for site in range(len(self.shares))]
-        self._optimisers: dict[int, torch.optim.Optimizer] = {}
+        self._net = app.model().eval()
+        self.initial = _arrays(self._net)
 
-    def _arrays(self) -> Arrays:
-        return {name: value.numpy().copy() for name, value in self._net.state_dict().items()}
+    def client_app(self, site: int, declares: bool) -> ClientApp:
+        """A site with its own model and seeds. It reports no loss for the server to go by."""
+        app, net = ClientApp(mods=[hybridflow_mod]), deepcopy(self._net).train()
+        rows, calls = torch.tensor(self.shares[site]), itertools.count()
 
-    def _load(self, model: Arrays, training: bool) -> None:
-        self._net.load_state_dict({name: torch.tensor(array) for name, array in model.items()})
-        self._net.train(training)
+        @app.train()
+        def train(message: Message, _: Context) -> Message:
+            _load(net, from_record(message.content.array_records["arrays"]))
+            with seeded_call(self._seed, site, next(calls)):
+                self._fit(net, rows, declares)
+            metrics = MetricRecord({"num-examples": len(rows)})
+            content = RecordDict({"arrays": to_record(_arrays(net)), "metrics": metrics})
+            return Message(content, reply_to=message)
 
-    def _descend(self, optimiser: torch.optim.Optimizer, rows: torch.Tensor) -> None:
-        def loss() -> float:
-            optimiser.zero_grad()
-            measure = functional.mse_loss if self._regression else functional.cross_entropy
-            value = measure(self._net(self._inputs[rows]), self._targets[rows])
+        return app
+
+    def _fit(self, net: nn.Module, rows: torch.Tensor, declares: bool) -> None:
+        optimizer = self._app.optimiser([w for w in net.parameters() if w.requires_grad])
+        measure = functional.mse_loss if self._regression else functional.cross_entropy
+
+        def loss(batch: torch.Tensor) -> float:
+            optimizer.zero_grad()
+            value = measure(net(self._inputs[batch]), self._targets[batch])
             value.backward()
             return value.item()
 
-        optimiser.step(loss)
-
-    def steps(self, site: int, config: Mapping[str, Any]) -> int:
-        """The steps that a task takes."""
-        whole = self._app.epochs * math.ceil(len(self.shares[site]) / self._app.batch)
-        return config.get("local-steps", whole) if self._app.takes_steps else whole
-
-    def _batches(self, site: int) -> Iterator[torch.Tensor]:
-        rows = torch.tensor(self.shares[site])
-        while True:
-            yield from rows[torch.randperm(len(rows))].split(self._app.batch)
-
-    def fit(self, site: int, model: Arrays, config: Mapping[str, Any]) -> Arrays:
-        """A site's training. It reports no loss, which leaves the server least to go by."""
-        self._load(model, training=True)
-        torch.manual_seed(hash((self._seed, site, config["server-round"])))
-        if not (config.get("keep-momentum") and self._app.keeps_state and site in self._optimisers):
-            weights = [weight for weight in self._net.parameters() if weight.requires_grad]
-            self._optimisers[site] = self._app.optimiser(weights)
-        for batch in islice(self._streams[site], self.steps(site, config)):
-            self._descend(self._optimisers[site], batch)
-        return self._arrays()
+        with synchronize(net, optimizer) if declares else nullcontext():
+            for _ in range(self._app.epochs):
+                for batch in rows[torch.randperm(len(rows))].split(self._app.batch):
+                    optimizer.step(partial(loss, batch))
 
     @torch.no_grad()
     def score(self, model: Arrays) -> float:
         """Accuracy, or for a regression the share of variance explained."""
-        self._load(model, training=False)
+        _load(self._net, model)
         outputs, targets = self._net(self._inputs[self._test]), self._targets[self._test]
         if self._regression:
             return float(1 - functional.mse_loss(outputs, targets) / targets.var())
