@@ -56,6 +56,13 @@ class TrainingConfig(Settings):
     strategy: StrategyConfig | None = Field(
         None, description="The Flower strategy that aggregates; null takes the method's."
     )
+    fraction_train: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The share of the clients that the method's own strategy samples for a round; "
+        "null takes all.",
+    )
     options: dict[str, Any] = Field({}, description="Settings of the method.")
     deadline_s: float | None = Field(
         None,

@@ -16,7 +16,7 @@ from flcommon.records import array_bytes, bfloat16_names, from_record, to_bfloat
 from flserver import methods
 from flserver.aggregation.privacy import PrivateStage1, stage1_for
 from flserver.aggregation.strategy import build_strategy
-from flserver.config import TrainingConfig
+from flserver.config import StrategyConfig, TrainingConfig
 from flserver.dispatch.channel import Channel
 from flserver.errors import RunError
 from flserver.grids.base import TimedGrid
@@ -94,7 +94,7 @@ class Training:
         self._bfloat16 = bfloat16_names(app.initial_arrays)
         self._controller = controller or ControllerLink(None, "", grid.now)
         stage1 = self._stage1 = stage1_for(
-            app.strategy or build_strategy(config.strategy or kind.strategy),
+            _strategy(app, config, kind.strategy),
             bool(app.strategy or config.strategy),
             app.train_config,
         )
@@ -167,6 +167,15 @@ class Training:
         return TrainingResult(
             self._record(recorder.model), summary, recorder.rounds, train, evaluate
         )
+
+
+def _strategy(app: App, config: TrainingConfig, default: StrategyConfig) -> Strategy:
+    if config.fraction_train is not None:
+        if app.strategy or config.strategy:
+            raise InputError("training.fraction_train: give it to the strategy that you chose")
+        args = default.args | {"fraction_train": config.fraction_train}
+        default = StrategyConfig(name=default.name, args=args)
+    return app.strategy or build_strategy(config.strategy or default)
 
 
 def _first_model(record: ArrayRecord) -> Arrays:
