@@ -30,7 +30,7 @@ def synchronize(model: Any, optimizer: Any = None) -> Iterator["Sync"]:
             yield Sync(call)
     else:
         with (
-            call.training(_trained(model, optimizer)),
+            call.training(trained_tensors(model, optimizer)),
             optimizer.register_step_post_hook(lambda *_: call.step()),
         ):
             yield Sync(None)
@@ -76,7 +76,7 @@ class _Copies(Mapping[str, Tensor]):
         return {n: array_namespace(self._given[n]).asarray(a) for n, a in self._copies.items()}
 
 
-def _trained(model: Any, optimizer: Any) -> dict[str, Tensor]:
+def trained_tensors(model: Any, optimizer: Any) -> dict[str, Tensor]:
     """The tensors that `optimizer` trains, by name. Tied ones are one object."""
     named = model if isinstance(model, Mapping) else model.state_dict()
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
