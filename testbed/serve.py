@@ -39,7 +39,7 @@ def serve(
         app = App(
             workload.initial_arrays(),
             evaluate_fn=workload.evaluate,
-            on_round=lambda row, *_: show(row),
+            on_round=lambda row, _, metrics: show(row, metrics),
             data_digest=workload.data_digest,
         )
         link, store = ControllerLink(controller, server_address, grid.now), RunStore(out, resume)

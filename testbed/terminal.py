@@ -1,9 +1,9 @@
 """What a run and a comparison show in the terminal."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -14,6 +14,8 @@ from testbed.config import Experiment
 
 if TYPE_CHECKING:
     from flserver.results.rows import RoundRow
+
+Metrics = Mapping[str, Any]
 
 
 def _console() -> Console:
@@ -26,8 +28,19 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def _score(row: "RoundRow", metrics: Metrics, monitor: str | None) -> str:
+    """A round's accuracy; or else the metric that the run goes by, or a loss."""
+    if row.accuracy is None:
+        for name in (monitor, "loss", *(name for name in metrics if "loss" in name.lower())):
+            if name in metrics:
+                return f"{name} {metrics[name]:#6.4g}"
+    return f"accuracy {percent(row.accuracy):>6}"
+
+
 @contextmanager
-def round_progress(config: Experiment, quiet: bool) -> Iterator[Callable[["RoundRow"], None]]:
+def round_progress(
+    config: Experiment, quiet: bool
+) -> Iterator[Callable[["RoundRow", Metrics], None]]:
     """Print a line for each round, above a progress bar where the output is a terminal."""
     console = _console()
     columns = ("Round", MofNCompleteColumn(), BarColumn(), TimeElapsedColumn())
@@ -36,12 +49,12 @@ def round_progress(config: Experiment, quiet: bool) -> Iterator[Callable[["Round
     ) as bar:
         task = bar.add_task("", total=config.training.rounds)
 
-        def show(row: "RoundRow") -> None:
+        def show(row: "RoundRow", metrics: Metrics) -> None:
             bar.update(task, completed=row.round)
             if not quiet:
                 console.print(
                     f"round {row.round:>3}  at {row.end_s:7.1f} s  "
-                    f"accuracy {percent(row.accuracy):>6}  sync {row.n_sync:>2}  "
+                    f"{_score(row, metrics, config.training.monitor)}  sync {row.n_sync:>2}  "
                     f"async {row.n_async:>2}  merged late {row.n_merged_late}",
                     soft_wrap=True,
                 )
@@ -54,6 +67,8 @@ def outcome(config: Experiment, summary: Summary) -> str:
     target, reached_s = config.training.target_accuracy, summary.time_to_target_s
     seconds = "simulated seconds" if summary.backend == "sim" else "s"
     ending = f"{summary.rounds} rounds, final accuracy {percent(summary.final_accuracy)}"
+    if summary.final_accuracy is None and summary.best_value is not None:
+        ending = f"{summary.rounds} rounds, best {summary.monitor} {summary.best_value:.4g}"
     if target is None:
         return f"Finished: {ending}."
     goal = f"{summary.monitor} {target:g}" if config.training.monitor else percent(target)
