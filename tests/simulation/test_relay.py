@@ -272,10 +272,11 @@ def test_a_site_that_dies_during_a_sum_costs_its_own_update_alone(after_s):
 
 def test_an_update_that_misses_its_sum_is_fetched_direct(monkeypatch, tmp_path):
     """The deadline passes while one site trains, and its update comes in the next round."""
-    slow = iter([30])
-    monkeypatch.setattr(
-        Workload, "compute_s", lambda _, site, *rest: next(slow, 1) if site == 0 else 1
-    )
+
+    def compute_s(_, site, config, *rest):
+        return 30 if (site, config["task"]) == (0, 1) else 1
+
+    monkeypatch.setattr(Workload, "compute_s", compute_s)
     _, grid = run(6, codec="int4", deadline_s=25, out=tmp_path)
     counts = [len(each.message_ids) for _, each in grid.sums]
     assert (counts[0], counts[-1]) == (SITES - 1, SITES)

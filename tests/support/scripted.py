@@ -86,7 +86,8 @@ class ScriptedGrid(TimedGrid):
             ids.append(flower_internals.stamp(message, next(self._ids)))
             seconds = client.seconds * message.content["config"].get("local-steps", 10) / 10
             try:
-                reply = codec_mod(message, client.context, client.train)
+                own = flower_internals.with_content(message, message.content.copy())
+                reply = codec_mod(own, client.context, client.train)
             except InputError as error:
                 reply = flower_internals.failed_reply(message, str(error))
             except ConnectionError:
