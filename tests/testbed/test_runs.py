@@ -9,15 +9,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from flwr.app import MetricRecord
 
 from flclient.workloads import data
 from testbed import doctor, simulation
-from tests.support import image_sets
+from tests.support import image_sets, own_app
 from tests.support.run_folders import contents, rows, saved, summary
 
 SHORT = ("network.backend=sim", "training.rounds=2", "client.workers=1", "--quiet")
 COMPARE = ("compare", "demo", *SHORT, "--out", "c", "--jobs", "1")
 FORMAT_1 = Path(__file__).with_name("format-1")
+FORMAT_2 = Path(__file__).with_name("format-2")
 
 
 def ring(name, order=(0, 1, 2, 3)):
@@ -211,3 +213,32 @@ def test_a_format_1_folder_keeps_opening(hybridflow):
     assert "hybridflow reaches 50% accuracy" in Path("old/report.html").read_text(encoding="utf-8")
     assert hybridflow("run", "old/config.yaml", "--out", "old", "--resume").status == 0
     assert contents("old").items() >= contents(FORMAT_1).items()
+
+
+@pytest.mark.parametrize("options", ["{}", "{short_tasks: false, average: false}"])
+def test_a_format_2_folder_reports_and_resumes(hybridflow, options):
+    old = shutil.copytree(FORMAT_2, Path("old"))
+    config = old / "config.yaml"
+    config.write_text(config.read_text().replace("options: {}", f"options: {options}"))
+    (old / "summary.json").write_text(json.dumps(summary(old) | {"steps_undone": 1}))
+    assert hybridflow("report", old).status == 0
+    assert "The server undid a step" in (old / "report.html").read_text(encoding="utf-8")
+    before = rows(old / "rounds.csv")
+    assert hybridflow("run", config, "training.rounds=9", "--resume").status == 0
+    after = rows(old / "rounds.csv")
+    assert (after[: len(before)], len(after)) == (before, 9)
+    assert float(after[-1]["loss"]) < float(before[-1]["loss"])
+
+
+def loss_alone(server_round, arrays):
+    return MetricRecord({"eval-loss": 1 / server_round})
+
+
+def test_a_run_that_goes_by_a_loss_prints_it(hybridflow, plain_reports):
+    client = own_app.SETTINGS | {"evaluate": f"{__name__}:loss_alone"}
+    network = {"backend": "sim", "topology": "gabriel/10/0", "clients": 2}
+    config = {"network": network, "training": {"rounds": 2}, "client": client | {"workers": 1}}
+    Path("own.yaml").write_text(json.dumps(config))
+    ended = hybridflow("run", "own.yaml")
+    assert "eval-loss 0.5000  sync" in ended.out and "accuracy" not in ended.out
+    assert "2 rounds, best server/eval-loss 0.5." in ended.out
