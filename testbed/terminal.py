@@ -32,7 +32,7 @@ def _score(row: "RoundRow", metrics: Metrics, monitor: str | None) -> str:
     """A round's accuracy; or else the metric that the run goes by, or a loss."""
     if row.accuracy is None:
         for name in (monitor, "loss", *(name for name in metrics if "loss" in name.lower())):
-            if name in metrics:
+            if name and name in metrics:
                 return f"{name} {metrics[name]:#6.4g}"
     return f"accuracy {percent(row.accuracy):>6}"
 

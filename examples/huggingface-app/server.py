@@ -5,9 +5,9 @@ import tomllib
 from pathlib import Path
 
 from flwr.app import Context, RecordDict
+from language_app.server_app import app
 
 from flserver.grids.stream import StreamGrid
-from language_app.server_app import app
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
