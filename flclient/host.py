@@ -9,9 +9,9 @@ from functools import partial
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from flclient.call import Call, current_call
+from flclient.call import Call, Weights, current_call
 from flclient.codec_mod import codec_mod
-from flclient.declaration import keep_changes, note_weights, trained_names
+from flclient.declaration import keep_changes, trained_names
 from flclient.replica import Replica
 from flcommon import flower_internals
 from flcommon.codecs.header import NEEDS_WHOLE_MODEL
@@ -29,6 +29,10 @@ class _Interrupted(BaseException):
 
     def __init__(self, message: Message | None) -> None:
         self.message = message
+
+
+class _BadTurn(BaseException):
+    """A turn that the site cannot take. It ends the call, whatever errors the loop catches."""
 
 
 class Host:
@@ -68,8 +72,9 @@ class Host:
             if reply.has_error():
                 return Message(reply.error, reply_to=self._message)
             return self._reply(reply.content, ended=True) if self._turn else reply
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
+        except (Exception, _BadTurn) as error:
+            cause = error.__cause__ if isinstance(error, _BadTurn) else error
+            reason = f"{type(cause).__name__}: {cause}"
             if flower_internals.lacks_handler(reason):  # An app need not evaluate.
                 log.info("%s", error)
             else:
@@ -104,21 +109,27 @@ class Host:
         progress["seconds"] = time.monotonic() - self._began_s
         return Message(content, reply_to=self._message)
 
-    def _pause(self, talk: Talk) -> None:
+    def _pause(self, talk: Talk, weights: Weights) -> None:
         """Answer turns until one lets the loop go on."""
-        call, replica = self._call, self.replica
+        call = self._call
         assert call
-        replica.weights, replica.live = call.weights, self._declared.kept & call.weights.keys()
-        while True:
-            message = talk(self._reply(RecordDict(), ended=False))
-            if message is None or message.content.keys() != {SYNC, CODED}:
-                raise _Interrupted(message)
-            if not self._begin(message):
-                raise RuntimeError("a turn of the server's is missing")
-            assert self._turn
-            if self._turn.steps:
-                call.pause_at = call.steps + self._turn.steps
-                return
+        live = self._declared.kept.intersection(call.trained, weights)
+        try:
+            self.replica.pause(weights, live)
+            while True:
+                message = talk(self._reply(RecordDict(), ended=False))
+                if message is None or message.content.keys() != {SYNC, CODED}:
+                    raise _Interrupted(message)
+                if not self._begin(message):
+                    raise ValueError("a turn of the server's is missing")
+                assert self._turn
+                if self._turn.steps:
+                    call.pause_at = call.steps + self._turn.steps
+                    return
+        except (KeyError, ValueError) as error:
+            raise _BadTurn from error
+        finally:
+            self.replica.pause({}, frozenset())
 
     def _run(self, talk: Talk, message: Message, context: Context) -> Message:
         """Call the app with a whole model, and add what it declared to its reply."""
@@ -130,25 +141,26 @@ class Host:
             content[key] = self.replica.record(turn.names, to_train=bool(invitation))
         elif invitation:
             self.replica = Replica()
-        call = self._call = Call(partial(self._pause, talk))
+        given = copy_of(content.array_records[invitation.key]) if invitation else ArrayRecord()
+        shapes = {name: tuple(each.shape) for name, each in given.items() if "float" in each.dtype}
+        call = self._call = Call(partial(self._pause, talk), shapes)
         if invitation is None:
             return self._call_app(message, context)
-        given, replica = copy_of(content.array_records[invitation.key]), self.replica
+        replica, before = self.replica, self._declared
         if invitation.keep:
             if not replica.turn:
                 replica.store(copy_of(given))
-            call.pause_at = turn.steps if turn and self._declared.pauses else None
-            call.on_leave = partial(note_weights, call, replica, given)
-        replica.outdated = set()
-        before = self._declared
+            call.pause_at = turn.steps if turn and before.pauses else None
+            call.copy_from = before.steps if before.pauses else 1
+        replica.lag = {}
         try:
             reply = self._call_app(message, context)
+            self._declared = Declaration()
+            with suppress(ValueError):  # What is no model goes as it is, for the server to refuse.
+                if reply.has_content() and (call.trained or call.steps or before.kept):
+                    self._declare(reply, invitation, given, before)
         finally:
-            replica.weights, replica.live = {}, frozenset()
-        self._declared = Declaration()
-        with suppress(ValueError):  # What is no model goes as it is; the server names the fault.
-            if reply.has_content() and (call.weights or before.kept):
-                self._declare(reply, invitation, given, before)
+            replica.lag = None
         if not self._declared.kept:
             self.replica = Replica()
         return reply

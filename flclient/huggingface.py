@@ -20,18 +20,19 @@ class SyncCallback(TrainerCallback):
     def __init__(self) -> None:
         self._call: Call | None = None
         self._loop = ExitStack()
+        self._weights: dict[str, Tensor] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # `Trainer` tells no callback of an exception, so a hook on the optimiser could outlive its
         # loop. Steps are counted by its events instead, and a loop that failed is dropped here.
         self._call, self._loop = current_call.get(), ExitStack()
         if self._call:
-            weights = _trained(parts["model"], parts["optimizer"])
-            self._loop.enter_context(self._call.training(weights))
+            self._weights = _trained(parts["model"], parts["optimizer"])
+            self._loop.enter_context(self._call.training(self._weights, in_place=True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._call:
-            self._call.step()
+            self._call.step(self._weights)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._call = None

@@ -26,11 +26,11 @@ class Replica:
         self.tied: dict[str, str] = {}
         #: For each array that is trained here, between calls: its weights less the global ones.
         self.drift: dict[str, Tensor] = {}
-        #: During a call that may exchange: the loop's tensors, and which of them take part.
+        #: During a pause: the loop's tensors, and which of them take part.
         self.weights: Mapping[str, Tensor] = {}
         self.live: frozenset[str] = frozenset()
-        #: The arrays that have taken a step since the app was given them, but not in its loop.
-        self.outdated: set[str] = set()
+        #: During a call: the moves that the app's arrays have missed, being in no running loop.
+        self.lag: dict[str, Tensor] | None = None
         #: Weights that have been encoded or decoded.
         self.coded = 0
         self._sent: dict[str, Array] = {}  # as they came whole
@@ -68,6 +68,17 @@ class Replica:
             )
         return self._moving[name]
 
+    def pause(self, weights: Mapping[str, Tensor], live: frozenset[str]) -> None:
+        """Let turns read and move these of a loop's weights."""
+        self.weights, self.live = weights, live
+        for name in live.intersection(self.lag or ()):
+            self.global_weights(name, weights[name])
+            weights[name][...] += self.take_lag(name)
+
+    def take_lag(self, name: str) -> Tensor:
+        lag, like = (self.lag or {}).pop(name, None), self._moving[name]
+        return 0 if lag is None else array_namespace(like).asarray(lag, device=like.device)
+
     def apply(self, turn: Turn, coded: ArrayRecord) -> None:
         """Take the global model's steps, and let go of the uploads that are settled."""
         moves: dict[Piece, Tensor] = {}  # Added up first, since the weights may be bfloat16.
@@ -75,10 +86,8 @@ class Replica:
             for piece, data in fragment.split(from_array(coded[str(place)])):
                 step = self._decode(piece, data, fragment.bits)
                 sync.take_step(self.global_weights(piece.name), piece, step, fragment.bits)
-                if piece.name in self.live:
+                if self.lag is not None:
                     moves[piece] = moves[piece] + step if piece in moves else step
-                else:
-                    self.outdated.add(piece.name)
         for fragment, upload in (self._pending.pop(number) for number in turn.committed):
             for piece, data in fragment.split(upload):
                 sent = self._decode(piece, data, fragment.bits, -1)
@@ -88,6 +97,12 @@ class Replica:
         for piece, move in moves.items():
             if piece.name in self.live:
                 self.weights[piece.name][piece.index] += move
+            elif self.lag is not None:
+                if piece.name not in self.lag:
+                    self.lag[piece.name] = array_namespace(move).zeros_like(
+                        self._moving[piece.name]
+                    )
+                self.lag[piece.name][piece.index] += move
             elif piece.name in self.drift:
                 self.drift[piece.name][piece.index] += move
 

@@ -24,37 +24,42 @@ def synchronize(model: Any, optimizer: Any = None) -> Iterator["Sync"]:
         raise TypeError("synchronize takes a model and its optimizer, or a dict of arrays")
     call = current_call.get()
     if call is None:
-        yield Sync(None)
+        yield Sync()
     elif optimizer is None:
-        with call.training(_Copies(model)):
-            yield Sync(call)
+        copies = _Copies(model)
+        with call.training(copies, in_place=False):
+            yield Sync(call, copies)
     else:
+        tensors = trained_tensors(model, optimizer)
         with (
-            call.training(trained_tensors(model, optimizer)),
-            optimizer.register_step_post_hook(lambda *_: call.step()),
+            call.training(tensors, in_place=True),
+            optimizer.register_step_post_hook(lambda *_: call.step(tensors)),
         ):
-            yield Sync(None)
+            yield Sync()
 
 
 class Sync:
     """For a loop that has no PyTorch optimiser."""
 
-    def __init__(self, call: Call | None) -> None:
-        self._call = call
+    def __init__(self, call: Call | None = None, copies: "_Copies | None" = None) -> None:
+        self._call, self._copies = call, copies
 
     def step(self, arrays: Mapping[str, Any]) -> Any:
         """Count a step that led to `arrays`, and return the arrays to go on from."""
-        if self._call is None:
+        if self._call is None or self._copies is None:
             return arrays
-        copies = _Copies(arrays)
-        self._call.step(copies)
-        return {**arrays, **copies.as_given()}
+        self._copies.follow(arrays)
+        self._call.step(self._copies)
+        return {**arrays, **self._copies.as_given()}
 
 
 class _Copies(Mapping[str, Tensor]):
     """A loop's arrays, each as a NumPy copy once it is asked for: they may be immutable."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.follow(arrays)
+
+    def follow(self, arrays: Mapping[str, Any]) -> None:
         self._given, self._copies = dict(arrays), dict[str, np.ndarray]()
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -139,17 +139,18 @@ def train_in(call, trainer):
 
 
 def test_a_trainer_that_failed_leaves_nothing_for_its_next_call(tmp_path):
-    def pause():
+    def pause(_):
         raise ConnectionError
 
-    trainer, left = small_trainer(tmp_path, SyncCallback()), []
-    failed, sound = Call(pause), Call(pause)
-    failed.pause_at = 2
-    failed.on_leave, sound.on_leave = lambda: left.append(failed), lambda: left.append(sound)
+    trainer = small_trainer(tmp_path, SyncCallback())
+    shapes = {name: weight.shape for name, weight in trainer.model.named_parameters()}
+    failed, sound = Call(pause, shapes), Call(pause, shapes)
+    failed.pause_at, failed.copy_from, sound.copy_from = 2, 9, 9
     with pytest.raises(ConnectionError):
         train_in(failed, trainer)
     train_in(sound, trainer)
-    assert (failed.steps, sound.steps, left) == (2, 3, [sound])
+    assert (failed.steps, sound.steps) == (2, 3)
+    assert (failed.copies, sound.copies.keys()) == ({}, shapes.keys())
 
 
 def test_under_a_stock_server_the_callback_changes_nothing(tmp_path):
