@@ -173,6 +173,7 @@ class Dispatcher:
 
     def _without_update(self, row: TaskRow, outcome: TaskOutcome, fault: str) -> EndedTask:
         self._channel.forget(row.client)
+        self._grid.forget(row.client)
         return EndedTask(replace(row, outcome=outcome), fault=fault[:2000])
 
     def given(self) -> Arrays:

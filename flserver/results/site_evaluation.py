@@ -79,7 +79,7 @@ class SiteEvaluation:
         skipped |= set() if last else {site for site, _ in self._asked.values()}
         contents = {site: order.content() for site, order in orders.items() if site not in skipped}
         coded = [(site, each, key) for site, each in contents.items() if (key := orders[site].key)]
-        self._channel.load_to_evaluate(record, model, coded, exact=last)
+        self._channel.load_to_evaluate(record, model, coded, last or self._grid.sites_hold_model())
         for site, content in contents.items():
             (message_id,) = self._grid.push_messages([orders[site].as_message(content, number)])
             self._asked[message_id] = site, number

@@ -64,6 +64,9 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         trained = [declaration.trained - declaration.left_out for declaration in known]
         return frozenset.intersection(*trained) if trained else frozenset()
 
+    def sites_hold_model(self) -> bool:
+        return bool(self._model.weights)
+
     def paused(self) -> set[str]:
         """The sites that are in the middle of a call, and can take no other message."""
         return {name for name, m in self._members.items() if m.call and m.call.pauses}
@@ -74,7 +77,6 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         members = [m for m in self._members.values() if m.name in sites and m.declaration.kept]
         pipeline.sites, pipeline.schedule, self.active = set(sites), None, bool(members)
         pipeline.plain = method.settles and method.round_in_progress.is_closing
-        self._first_exchange = pipeline.count
         pausing = [m for m in members if m.declaration.pauses and m.name not in overdue]
         slow: set[str] = set()
         if method.leaves_slow_sites and not method.round_in_progress.is_closing:
@@ -126,18 +128,22 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
             if member:
                 self._pipeline.release(member, "it joined anew")
             member = self._members[site] = Member(site, task.metadata.dst_node_id)
-        content[DECLARED] = Invitation(key=key, keep=self._keeps).record()
-        if not self._keeps:
+        # A reply that holds its arrays counts as a change to the round's first model.
+        has_moved = self._pipeline.count != self._first_exchange
+        keep = self._keeps and (bool(member.declaration.kept) or not has_moved)
+        content[DECLARED] = Invitation(key=key, keep=keep).record()
+        if not keep:
+            self._must_flush = True
             return
         pauses = bool(self._pipeline.schedule and member.declaration.pauses)
         replica, record = member.replica, content.array_records[key]
-        if replica and replica.results_bytes < array_bytes(record) and HEADER not in content:
+        if replica and replica.lacks_less_than(record) and HEADER not in content:
             self._hold(member, content, key, steps=1 if pauses else None)
         else:
             self._pipeline.release(member, "it is sent the whole model")
-            if self._pipeline.count != self._first_exchange:
+            if has_moved:
                 content[key] = self._present(record)
-            member.replica = Replica({} if HEADER in content else dict(record))
+            member.replica = Replica(dict(record))
             if pauses:
                 content[SYNC] = Turn(steps=1).record()
         member.call = Call(task, self._grid.now(), pauses)
@@ -169,7 +175,9 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
             member, content = nodes.get(message.metadata.dst_node_id), message.content
             evaluates = message.metadata.message_type.startswith(MessageType.EVALUATE)
             if member and evaluates and HEADER not in content:
-                self._hold(member, content, model_key(content, None))
+                key = model_key(content, None)
+                if member.replica and member.replica.lacks_less_than(content.array_records[key]):
+                    self._hold(member, content, key)
         return self._pushed(messages, self._grid.push_messages(messages))
 
     def push_relayed(
@@ -191,7 +199,6 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         """End a call with the app's reply, or with the reason why there is none."""
         call, member.call = member.call, None
         assert call
-        member.ended_in = self._method.round_in_progress.number
         if isinstance(outcome, str):
             reply = flower_internals.failed_reply(call.task, outcome)
         else:
@@ -252,6 +259,12 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
             if not member.declaration.kept:
                 member.replica = None
 
+    def forget(self, site: str) -> None:
+        """A site's task gave no update. The round's means go on without it."""
+        self._pipeline.sites.discard(site)
+        if member := self._members.get(site):
+            self._pipeline.release(member, "its task failed")
+
     def measured(self, rows: Sequence[TaskRow]) -> Sequence[TaskRow]:
         """For the controller: rows with the time and bytes of all that their sites exchanged."""
         if not self.active:
@@ -277,21 +290,23 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         """
         method, pipeline, began_s = self._method, self._pipeline, self._grid.now()
         number = method.round_in_progress.number
-        self._adopt(before, number)
-        if not self._model.weights:
-            return rows
         pipeline.awaited = {
             m.name for m in self._members.values() if m.merged_in == number and not m.call
         }
-        self._drain(began_s + deadline_s)
+        pipeline.drain(deadline_s)
+        self._adopt(before, number)
+        if not self._model.weights:
+            self._first_exchange = pipeline.count
+            return rows
         self._trained_s += max((row.compute_s or 0 for row in rows), default=0)
         self._learn()
         final = number == method.round_in_progress.last
         if final or self._must_flush:
             pipeline.schedule, pipeline.final = self._flush_schedule(final), final
+            pipeline.plain |= not self._must_flush  # The calls' own exchanges took the step.
             pipeline.flushes, self._must_flush = pipeline.schedule.turns, False
             self._coarsest = min(self._coarsest, pipeline.schedule.fragments[0].bits)
-            self._drain(began_s + deadline_s)
+            pipeline.drain(deadline_s)
             self._learn()
         pipeline.schedule = None
         weights = {
@@ -312,16 +327,17 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         new = [name for name in before if name in kept - model.weights.keys()]
         for name in new:
             model.weights[name] = before[name].astype(np.promote_types(before[name].dtype, "f4"))
+        # As under Flower, the replies say what the model is.
+        gone = [n for n in model.weights if n not in merged or merged[n].shape != before[n].shape]
+        for name in gone:
+            model.drop(name)
         for member in self._members.values():
-            refused = member.ended_in == number != member.merged_in
-            if member.replica and (refused or (new and member not in members)):
+            if member.replica and (new or gone) and member not in members:
                 self._pipeline.release(member, "its copy of the model is out of date")
         if members:
             self._tied = {n: first for m in members for n, first in m.declaration.tied.items()}
-        for name in list(model.weights):
-            if name not in merged or merged[name].shape != before[name].shape:
-                del model.weights[name]  # As under Flower, the replies say what the model is.
-            elif merged[name] is not before[name]:
+        for name in model.weights:
+            if merged[name] is not before[name]:
                 model.add_late(Piece(name, before[name].shape), merged[name] - before[name])
 
     def _flush_schedule(self, final: bool) -> Schedule:
@@ -334,20 +350,6 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         trained_s = self._trained_s if final else call_s
         bits = self._bits or costs.finest_bits(model, trained_s, 2 if goes_on else 4)
         return costs.at_once(model, bits)
-
-    def _drain(self, until_s: float) -> None:
-        pipeline = self._pipeline
-        while True:
-            pipeline.advance()
-            owing = [m for name in sorted(pipeline.awaited) if (m := self._members[name]).asked]
-            if not (pipeline.open or owing):
-                return
-            if (left_s := until_s - self._grid.now()) > 0:
-                self._grid.wait(max(min(left_s, pipeline.wake_s() - self._grid.now()), 0))
-                continue
-            for member in {*owing, *(self._members[n] for e in pipeline.open for n in e.waiting)}:
-                log.warning("%s did not send its change by the deadline", member.name)
-                pipeline.release(member, "it never answered")
 
     def _learn(self) -> None:
         """Take the slowest links' times for the next schedule."""

@@ -1,6 +1,7 @@
 """One exchange of one fragment: a transaction that is committed or aborted."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from statistics import median_low
@@ -16,13 +17,18 @@ from flserver.aggregation.outer_step import Directions, OuterStep
 _CORES = ThreadPoolExecutor(thread_name_prefix="exchange")
 #: Smaller pieces are not worth a thread.
 _THREADED_BYTES = 2**16
+#: An exchange waits this many times as long as half of its sites took, and at least this long.
+PATIENCE, LEAST_PATIENCE_S = 4, 10.0
 
 
 class Upload:
     """A site's coded change. Raises ValueError if it is not that of the fragment."""
 
-    def __init__(self, fragment: Fragment, data: np.ndarray, share: float, turn: int) -> None:
-        self.turn = turn
+    def __init__(
+        self, fragment: Fragment, data: np.ndarray, share: float, settle: Callable[[bool], None]
+    ) -> None:
+        #: Notes, for its site's next turn, whether it was committed.
+        self.settle = settle
         self.share, self._bits, self._parts = share, fragment.bits, dict(fragment.split(data))
         squares = (lowbit.square(own, p.shape, self._bits) for p, own in self._parts.items())
         #: The root mean square of its values.
@@ -46,6 +52,10 @@ class GlobalModel:
     #: Weighted changes that came outside an exchange, and join the next.
     late: Arrays = field(default_factory=dict)
 
+    def drop(self, name: str) -> None:
+        for store in (self.weights, self.residual, self.late, self.outer.velocity):
+            store.pop(name, None)
+
     def add_late(self, piece: Piece, change: np.ndarray) -> None:
         if piece.name not in self.late:
             self.late[piece.name] = np.zeros(self.weights[piece.name].shape, np.float32)
@@ -66,6 +76,12 @@ class Exchange:
     asked: int = 0
     patient_until_s: float = math.inf
     uploads: dict[str, Upload] = field(default_factory=dict)
+
+    def stop_waiting_for(self, site: str, now_s: float) -> None:
+        self.waiting.discard(site)
+        if len(self.waiting) <= self.asked // 2:
+            patience_s = max(PATIENCE * (now_s - self.began_s), LEAST_PATIENCE_S)
+            self.patient_until_s = min(self.patient_until_s, self.began_s + patience_s)
 
     def usual_size(self) -> float:
         return median_low([upload.size for upload in self.uploads.values()] or [0])

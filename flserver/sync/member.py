@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
+from flcommon.records import array_bytes
 from flcommon.sync import CODED, SYNC, Declaration, Fragment, Turn
 from flserver.sync.exchange import Exchange
 from flserver.sync.schedule import Link
@@ -48,10 +49,15 @@ class Replica:
     turns: int = 0
     results: list[tuple[Fragment, Array]] = field(default_factory=list)
     results_bytes: int = 0
+    #: Whether steps were dropped that it lacks. It can still send its change.
+    outdated: bool = False
     #: Its uploads by turn: until they are settled, and then until it is told.
     pending: dict[int, Fragment] = field(default_factory=dict)
     committed: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
+
+    def lacks_less_than(self, whole: ArrayRecord) -> bool:
+        return not self.outdated and self.results_bytes < array_bytes(whole)
 
     def settle(self, number: int, committed: bool) -> None:
         del self.pending[number]
@@ -88,8 +94,6 @@ class Member:
     pace: float = 1.0
     replica: Replica | None = None
     call: Call | None = None
-    #: The last round in which a call of its ended.
-    ended_in: int = 0
     asked: dict[str, Asked] = field(default_factory=dict)
     #: Counts its uploads that no exchange waits for, so that they go round the fragments.
     late_uploads: int = 0

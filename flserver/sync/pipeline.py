@@ -4,6 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from statistics import median_low
 
 from flwr.app import Message, MessageType, RecordDict
@@ -21,8 +22,6 @@ log = logging.getLogger(__name__)
 
 #: How the reason begins when a call is ended for an unsound upload.
 REFUSED = "an upload in its call is unsound"
-#: An exchange waits this many times as long as half of its sites took, and at least this long.
-PATIENCE, LEAST_PATIENCE_S = 4, 10.0
 #: A slow site's changes are weighted up to keep its share of the data, by at most this much.
 MOST_BOOST = 3
 #: A site that lacks this many models' worth of steps is sent the model whole.
@@ -76,7 +75,7 @@ class Pipeline:
         """Stop counting on a site's copy of the model, and end its call if that needs it."""
         member.replica = None
         for exchange in self.open:
-            exchange.waiting.discard(member.name)
+            exchange.stop_waiting_for(member.name, self._grid.now())
         if member.call and not member.call.pauses and member.asked:
             return
         for key in member.asked:
@@ -84,6 +83,22 @@ class Pipeline:
         member.asked = {}
         if member.call:
             self._on_end(member, reason)
+
+    def drain(self, patience_s: float) -> None:
+        """Wait for the open exchanges, the flushes and the awaited sites' turns."""
+        until_s = self._grid.now() + patience_s
+        while True:
+            self.advance()
+            owing = {name for name in self.awaited if self.members[name].asked}
+            if not (self.open or owing):
+                return
+            if self._grid.now() < until_s:
+                self._grid.wait(max(min(until_s, self.wake_s()) - self._grid.now(), 0))
+                continue
+            for name in sorted(owing.union(*(exchange.waiting for exchange in self.open))):
+                log.warning("%s did not send its change by the deadline", name)
+                self.release(self.members[name], "it never answered")
+            until_s = self._grid.now() + patience_s
 
     def _begin(self) -> bool:
         """Open the next exchange, if one is due."""
@@ -138,18 +153,13 @@ class Pipeline:
         member.up.add(array_bytes(*content.array_records.values()), timing.c2s_s or 0)
         try:
             progress = Progress.pop(content, SYNC) or Progress(ended=True)
-            if asked.upload.pieces:
+            if asked.upload.pieces and member.replica:
                 self._take_upload(member, asked, content)
         except (KeyError, ValueError) as error:
             self.release(member, f"{REFUSED}: {error}")
             return
-        if exchange := asked.exchange:
-            exchange.waiting.discard(member.name)
-            if len(exchange.waiting) == exchange.asked // 2 > 0:
-                waited_s = self._grid.now() - exchange.began_s
-                exchange.patient_until_s = exchange.began_s + max(
-                    PATIENCE * waited_s, LEAST_PATIENCE_S
-                )
+        if asked.exchange:
+            asked.exchange.stop_waiting_for(member.name, self._grid.now())
         if call := member.call:
             call.taken += progress.steps
             call.compute_s += timing.compute_s
@@ -164,9 +174,12 @@ class Pipeline:
         data = from_array(content.array_records[CODED][UPLOAD])
         del content[CODED]
         member.unbooked = member.unbooked[0], member.unbooked[1] + data.nbytes
-        upload = Upload(
-            asked.upload, data, self._weight(member) / self._total_weight(), asked.number
+        assert member.replica
+        total = sum(
+            self._weight(m) for m in self.members.values() if m.name in self.sites or m is member
         )
+        settle = partial(member.replica.settle, asked.number)
+        upload = Upload(asked.upload, data, self._weight(member) / total, settle)
         if asked.exchange and asked.exchange in self.open:
             asked.exchange.uploads[member.name] = upload
             return
@@ -175,14 +188,10 @@ class Pipeline:
         for piece in asked.upload.pieces:
             self.model.add_late(piece, upload.weighted(piece))
         self._grid.charge_exchange(asked.upload.weights, 1)
-        if member.replica:
-            member.replica.settle(asked.number, committed=True)
+        upload.settle(True)
 
     def _weight(self, member: Member) -> float:
         return member.examples * min(1 / member.pace, MOST_BOOST)
-
-    def _total_weight(self) -> float:
-        return sum(self._weight(m) for name, m in self.members.items() if name in self.sites)
 
     def _too_large(self, member: Member, upload: Upload) -> str | None:
         """A site with more data takes more steps, and so moves further."""
@@ -202,18 +211,19 @@ class Pipeline:
                 del exchange.uploads[site]
                 self.release(self.members[site], f"{REFUSED}: {fault}")
         data = exchange.commit(self.model)
-        for site, upload in exchange.uploads.items():
-            if (replica := self.members[site].replica) and upload.turn in replica.pending:
-                replica.settle(upload.turn, committed=data is not None)
+        for upload in exchange.uploads.values():
+            upload.settle(data is not None)
         if data is None:
             log.warning("an exchange is aborted, since its step is not finite")
             return
         result, most_bytes = to_array(data), MOST_BACKLOG * size_bytes(self.model.weights)
         for member in self.members.values():
-            if replica := member.replica:
+            if (replica := member.replica) and not replica.outdated:
                 replica.results.append((fragment, result))
                 replica.results_bytes += data.nbytes
                 if replica.results_bytes > most_bytes:
-                    self.release(member, "it fell too far behind the exchanges")
+                    replica.results, replica.outdated = [], True
+                    if member.call and member.call.pauses:
+                        self.release(member, "it fell too far behind the exchanges")
         self._grid.charge_exchange(fragment.weights, len(exchange.uploads))
         self.costs.add_step(fragment.weights, self._grid.now() - began_s)
