@@ -44,6 +44,7 @@ class FixedGrid(TimedGrid):
         self.bytes_sent = 0
         self._sites = dict(enumerate(sites, start=2))
         self._now_s = 0.0
+        self._news = False  # Whether a task took no time.
         self._ids = map(str, itertools.count())
         self._replies: dict[str, tuple[float, Message]] = {}
         self._timings: dict[str, Timing] = {}
@@ -53,7 +54,8 @@ class FixedGrid(TimedGrid):
 
     def wait(self, timeout_s: float) -> None:
         ends_s = [end_s for end_s, _ in self._replies.values() if end_s > self._now_s]
-        self._now_s = min(self._now_s + timeout_s, *ends_s, float("inf"))
+        self._now_s = min([self._now_s + timeout_s * (not self._news), *ends_s])
+        self._news = False
 
     def sites(self) -> dict[int, Site]:
         return {node: Site(f"site{node - 2}", f"10.0.0.{node}") for node in self._sites}
@@ -79,6 +81,7 @@ class FixedGrid(TimedGrid):
         for free_s, seconds in zip(site.free_s, vars(timing).values(), strict=True):
             ends_s.append(end_s := max(end_s, free_s) + seconds)
         site.free_s = tuple(ends_s)
+        self._news |= end_s == self._now_s
         self._replies[message_id], self._timings[message_id] = (end_s, reply), timing
         return message_id
 
@@ -90,4 +93,5 @@ class FixedGrid(TimedGrid):
         return self._timings.pop(message_id)
 
     def abandon(self, message_id: str) -> None:
-        del self._replies[message_id]
+        self._replies.pop(message_id, None)
+        self._timings.pop(message_id, None)

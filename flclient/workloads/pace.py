@@ -39,7 +39,10 @@ class Pace:
         finally:
             steps = call.steps if call else 0
             stated_s = steps * step_s if steps and step_s is not None else call_s(reply)
-            self._step_s = stated_s / steps if steps else self._step_s
+            if steps and reply is not None:
+                self._step_s = stated_s / steps
+            elif call and steps and call.on_step:  # It was cut short, and its steps have counted.
+                stated_s = 0
             self.stated_s = max(self.stated_s, began_s + stated_s)
         if self._sleeps and reply.has_content():
             spent_s = time.monotonic() - self._origin_s - began_s
