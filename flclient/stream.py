@@ -163,6 +163,7 @@ class _Dialer:
                 return item
             del item
         if item:
+            self._tasks.put(item)  # A paused call may meet it first, and only fails of it.
             raise item
         return None
 
