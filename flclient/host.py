@@ -126,7 +126,7 @@ class Host:
                 if self._turn.steps:
                     call.pause_at = call.steps + self._turn.steps
                     return
-        except (KeyError, ValueError) as error:
+        except Exception as error:
             raise _BadTurn from error
         finally:
             self.replica.pause({}, frozenset())
@@ -150,8 +150,9 @@ class Host:
         if invitation.keep:
             if not replica.turn:
                 replica.store(copy_of(given))
-            call.pause_at = turn.steps if turn and before.pauses else None
-            call.copy_from = before.steps if before.pauses else 1
+            call.copy_from = 1
+            if turn and before.pauses:
+                call.pause_at, call.copy_from = turn.steps, before.steps
         replica.lag = {}
         try:
             reply = self._call_app(message, context)

@@ -54,6 +54,8 @@ class Replica:
             if to_train and name in self.drift:
                 values = values + self.drift.pop(name)
             made[name] = to_array(lowbit.to_numpy(values).astype(self._types[name], copy=False))
+        # A later reply may part tied arrays, and each then needs its own start.
+        self.store(ArrayRecord({n: made[first] for n, first in self.tied.items() if first in made}))
         return ArrayRecord({name: made[self.tied.get(name, name)] for name in names})
 
     def global_weights(self, name: str, like: Tensor | None = None) -> Tensor:
