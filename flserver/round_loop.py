@@ -76,7 +76,7 @@ class RoundLoop:
             "history": self._planner.past_times,
             "relaying": self._planner.relaying,
             "counts": self.clients,
-            "calls": grid,
+            "calls": grid.rounds,
         }
         #: What the checkpoint says of the run, so that a resume can tell it from another.
         self.identity: dict[str, Any] = {}
@@ -164,13 +164,13 @@ class RoundLoop:
         self._record()  # Before the strategy aggregates again.
         if self._recorder.stops():  # An earlier round's model did it.
             return
-        self._controller.report(self._grid.measured(tally.ended), plan.relayed)
+        self._controller.report(self._grid.rounds.measured(tally.ended), plan.relayed)
         before = method.model
         if method.round_in_progress.received or method.stage1.as_flower:
             method.merge()
             changed = {n: a for n, a in method.model.items() if a is not before.get(n)}
             self._grid.charge_merge(STEP_PASSES * size_bytes(changed))
-        tally.ended = self._grid.finish(before, tally.ended, self._exchange.deadline_s)
+        tally.ended = self._grid.rounds.finish(before, tally.ended, self._exchange.deadline_s)
         stage1 = method.stage1
         if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]

@@ -149,7 +149,7 @@ class Training:
                 recorder.begin(first_scores)
                 loop.run()
                 figures = {
-                    "codec": self._calls.codec or self._codec.used,
+                    "codec": self._calls.rounds.codec or self._codec.used,
                     "clients": len(loop.clients.counts),
                     "stray_replies": self._grid.refused,
                     "controller_faults": self._controller.faults,

@@ -68,11 +68,11 @@ class RoundPlanner:
         round_ = self._method.round_in_progress
         self.past_times.keep(sites)
         self._codec.declared = self._calls.declared(sites)
-        slow = self._calls.plan(sites, overdue)
+        slow = self._calls.rounds.plan(sites, overdue)
         bounds = (
             round_.number == round_.last,
             self._method.stage1.coarsest_codec,
-            self._calls.active,
+            self._calls.rounds.active,
         )
         self._codec.apply(*bounds)
         forecasts, reply, costs = self._forecast(sites, now_s)
@@ -93,7 +93,7 @@ class RoundPlanner:
             sync = frozenset(forecasts).difference(overdue)
         else:
             sync = frozenset(self._method.split(candidates).sync if candidates else ())
-        sync = self._calls.wait_for(sync - slow or sync)
+        sync = self._calls.rounds.wait_for(sync - slow or sync)
         self._left_behind = set(sites) - sync if sync else set()
         self._explain(round_.number, forecasts, sync, excused)
         trees = reply.relay if reply else None
@@ -122,7 +122,7 @@ class RoundPlanner:
         busy = {c: task for c, task in self._dispatcher.tasks.items() if c in sites}
         downloads = {c: channel.download_bytes(c) for c in sites}
         upload_bytes = max(1, channel.upload_bytes())
-        if streamed := self._calls.round_bytes():
+        if streamed := self._calls.rounds.round_bytes():
             downloads, upload_bytes = dict.fromkeys(sites, streamed), streamed
         idle = sites.keys() - busy or sites
         # A client that holds the present model downloads nothing, which is no size to plan for.

@@ -75,11 +75,12 @@ class SiteEvaluation:
             log.warning("round %d: the sites do not evaluate: %r", number, error)
             self._too_few = len(self._grid.sites()) if isinstance(error, RunError) else 0
             return
-        skipped = self._unable | self._grid.paused()
+        skipped = self._unable | self._grid.rounds.paused()
         skipped |= set() if last else {site for site, _ in self._asked.values()}
         contents = {site: order.content() for site, order in orders.items() if site not in skipped}
         coded = [(site, each, key) for site, each in contents.items() if (key := orders[site].key)]
-        self._channel.load_to_evaluate(record, model, coded, last or self._grid.sites_hold_model())
+        exact = last or self._grid.rounds.sites_hold_model()
+        self._channel.load_to_evaluate(record, model, coded, exact)
         for site, content in contents.items():
             (message_id,) = self._grid.push_messages([orders[site].as_message(content, number)])
             self._asked[message_id] = site, number

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from statistics import median_low
+from statistics import fmean, median_low
 
 from flwr.app import Message, MessageType, RecordDict
 
@@ -175,11 +175,8 @@ class Pipeline:
         del content[CODED]
         member.unbooked = member.unbooked[0], member.unbooked[1] + data.nbytes
         assert member.replica
-        total = sum(
-            self._weight(m) for m in self.members.values() if m.name in self.sites or m is member
-        )
         settle = partial(member.replica.settle, asked.number)
-        upload = Upload(asked.upload, data, self._weight(member) / total, settle)
+        upload = Upload(asked.upload, data, self._share(member), settle)
         if asked.exchange and asked.exchange in self.open:
             asked.exchange.uploads[member.name] = upload
             return
@@ -190,8 +187,11 @@ class Pipeline:
         self._grid.charge_exchange(asked.upload.weights, 1)
         upload.settle(True)
 
-    def _weight(self, member: Member) -> float:
-        return member.examples * min(1 / member.pace, MOST_BOOST)
+    def _share(self, member: Member) -> float:
+        """A site in its first call counts as the mean of the others."""
+        sites = (m for m in self.members.values() if m.name in self.sites or m is member)
+        weights = {m: m.examples * min(1 / m.pace, MOST_BOOST) for m in sites}
+        return weights[member] / (len(weights) * fmean(filter(None, weights.values())))
 
     def _too_large(self, member: Member, upload: Upload) -> str | None:
         """A site with more data takes more steps, and so moves further."""
