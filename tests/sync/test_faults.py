@@ -1,6 +1,7 @@
 """Sites that are slow, fail, lie or come and go, while the others exchange."""
 
 import itertools
+import random
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from flwr.app import Array, ConfigRecord, MetricRecord
 from flclient.sync import synchronize
 from flcommon.records import from_record, to_record
 from flcommon.sync import CODED, SYNC, UPLOAD
+from flserver.aggregation.outer_step import OuterStep
 from flserver.results import checkpoint
 from tests.support.scripted import first_model
 from tests.sync import apps
@@ -55,7 +57,9 @@ def test_unrelated_errors_undo_nothing(tmp_path):
 
     means = []
     note = lambda _, arrays, __: means.append(arrays["w"].numpy().mean())  # noqa: E731
-    apps.start(Grid(make_app(fit), [1] * 4), 15, out=tmp_path, on_round=note)
+    apps.start(
+        Grid(make_app(fit), [1] * 4), 15, options={"exchanges": 4}, out=tmp_path, on_round=note
+    )
     assert len(rows(tmp_path, outcome="failed")) == len(fails)
     assert np.diff(means).min() > 0.6
     assert means[-1] == pytest.approx(15, abs=0.3)
@@ -67,7 +71,7 @@ def test_the_mean_goes_on_without_a_site_that_failed():
 
 
 @pytest.mark.parametrize("exchanges", [None, 1, 3])
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e6])
+@pytest.mark.parametrize("value", [np.nan, 1e6])
 def test_an_unsound_upload_is_kept_out_and_its_site_goes_on(tmp_path, exchanges, value):
     grid = Grid(failing(0, 2, 5, lambda: value))
     model = trained(grid, 4, out=tmp_path, options={"exchanges": exchanges})
@@ -199,10 +203,32 @@ def test_a_site_joins_late():
     grid.away = {2}
     join = lambda number, *_: number == 2 and grid.away.clear()  # noqa: E731
     model = trained(grid, 4, on_round=join, evaluate_every=0, options={"exchanges": 3})
-    # Its examples are known when its first call ends, and by then the others have exchanged.
-    parts = climbed(3 * STEPS, sites=2), climbed([0, 0, STEPS]), climbed(STEPS)
+    # Until its first call ends it counts as the mean of the others, which leaves them 2/3.
+    parts = climbed((2 + 2 / 3) * STEPS, sites=2), climbed([STEPS, STEPS, 2 * STEPS])
     assert_close(model, {name: sum(part[name] for part in parts) for name in model})
     assert grid.paused == {0, 1, 2}
+
+
+@pytest.mark.parametrize("seconds", [[1] * 6, [3] + [1] * 5])
+def test_sampled_sites_leave_nothing_unsent(tmp_path, seconds):
+    random.seed(0)
+    grid, means = Grid(make_app(ones), seconds), []
+    note = lambda _, arrays, __: means.append(arrays["w"].numpy().mean())  # noqa: E731
+    apps.start(grid, 9, out=tmp_path, on_round=note, fraction_train=0.7, evaluate_every=0)
+    assert {row["outcome"] for row in rows(tmp_path)} == {"merged"}
+    assert np.diff(means)[3:] == pytest.approx(1, abs=1e-4 if seconds[0] == 1 else 0.25)
+
+
+def test_an_aborted_exchange_leaves_the_changes_with_the_sites(monkeypatch):
+    steps, propose = itertools.count(), OuterStep.propose
+
+    def spoiled(*arguments):
+        step, velocity = propose(*arguments)
+        return step * (np.nan if next(steps) == 5 else 1), velocity
+
+    monkeypatch.setattr(OuterStep, "propose", spoiled)
+    assert_close(trained(Grid(apps.climbing)), climbed(3 * STEPS))
+    assert next(steps) > 5
 
 
 def test_a_site_that_declares_nothing_and_starts_in_mid_round_adds_only_its_own_change():

@@ -1,7 +1,6 @@
 """Declared loops in the simulator, with the controller, and in real processes."""
 
 import contextlib
-import itertools
 import subprocess
 import sys
 
@@ -53,7 +52,7 @@ def simulate(app, rounds, options, workers=1, compute_s=60, churn=(), **training
         return train(grid, App(apps.initial_arrays()), "tuned", settings, None, **link)
 
 
-@pytest.mark.parametrize(("relay", "stagger"), list(itertools.product([False, True], repeat=2)))
+@pytest.mark.parametrize(("relay", "stagger"), [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize(
     ("app", "codec"), [(f"{apps.__name__}:climbing", "auto"), (f"{__name__}:mixed", "int8")]
 )

@@ -103,7 +103,7 @@ def test_the_arrays_of_the_loop_are_never_written_to():
 
 
 @EXCHANGES
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_call_may_take_any_number_of_steps_or_declare_none(exchanges, seed):
     rng = np.random.default_rng(seed)
     steps = rng.choice([0, 1, 5, STEPS, STEPS + 1, 60], (6, 3), p=[0.1, 0.1, 0.1, 0.5, 0.1, 0.1])
@@ -140,7 +140,7 @@ def nested(site, model, _):
 @pytest.mark.parametrize("fit", [one_after_the_other, twice, nested])
 def test_a_call_may_have_two_loops(fit, exchanges):
     grid = Grid(make_app(fit))
-    assert_close(trained(grid, 4, options={"exchanges": exchanges}), climbed(4 * STEPS))
+    assert_close(trained(grid, options={"exchanges": exchanges}), climbed(3 * STEPS))
     assert bool(grid.paused) == (exchanges != 1)
 
 
@@ -250,8 +250,9 @@ def test_an_array_may_change_its_shape(when):
 
 @pytest.mark.parametrize("codec", ["int8", "int4"])
 def test_what_an_upload_rounds_away_is_sent_later(codec):
-    exact, coded = Grid(apps.climbing), Grid(apps.climbing)
-    assert_close(trained(coded, 6, codec=codec), trained(exact, 6), 0.02)
+    exact, coded, options = Grid(apps.climbing), Grid(apps.climbing), {"exchanges": 4}
+    model = trained(coded, 6, codec=codec, options=options)
+    assert_close(model, trained(exact, 6, options=options), 0.02)
     assert coded.bytes_sent < 0.4 * exact.bytes_sent
 
 

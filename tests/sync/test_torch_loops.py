@@ -134,6 +134,20 @@ def test_two_optimisers(nested, dtype):
     assert grid.paused == {0, 1, 2}
 
 
+def test_tied_weights_may_part_in_a_later_reply():
+    def fit(site, model, number):
+        tensors = tensors_of({"w": model["w"]})
+        with synchronize(tensors | {"v": tensors["w"]}, sgd := torch.optim.SGD([tensors["w"]], 1)):
+            for _ in range(STEPS):
+                climb_step(site, tensors, sgd)
+        w = tensors["w"].detach().numpy()
+        return {"w": w, "v": w + (number == 3)}
+
+    first, w = dict.fromkeys("wv", apps.zeros()["w"]), climbed(3 * STEPS)["w"]
+    model = trained(Grid(make_app(fit)), model=first, options={"exchanges": 3})
+    assert_close(model, {"w": w, "v": w + 1})
+
+
 def test_noise_that_is_added_in_place_keeps_the_loop_from_pausing():
     def fit(site, model, _):
         network, optimiser = prepared(model)
