@@ -12,7 +12,7 @@ from flwr.app import Message, MessageType, RecordDict
 from flcommon.arrays import size_bytes
 from flcommon.records import array_bytes, from_array, to_array
 from flcommon.sync import CODED, SYNC, UPLOAD, Fragment, Progress
-from flserver.config import TrainingConfig
+from flserver.config import DEADLINE_FACTOR, LEAST_DEADLINE_S, TrainingConfig
 from flserver.grids.base import TimedGrid
 from flserver.sync.exchange import Exchange, GlobalModel, Upload
 from flserver.sync.member import Asked, Member
@@ -43,6 +43,8 @@ class Pipeline:
         #: The sites of this round, and those that its exchanges wait for.
         self.sites: set[str] = set()
         self.awaited: set[str] = set()
+        #: Those that have missed a deadline, and so take no share of the others' means.
+        self.overdue: set[str] = set()
         self.schedule: Schedule | None = None
         self.plain = self.final = False
         self.open = deque[Exchange]()
@@ -108,6 +110,8 @@ class Pipeline:
         ready = [m for m in members if m.takes_turns and m.open_turns < schedule.window]
         training = [m for m in ready if m.call and m.name in self.awaited]
         if not (training or self.flushes):
+            for member in (m for m in ready if m.call and m.name in self.overdue):
+                self._ask_late(member, schedule)
             return False
         fragment = Fragment()
         if self.flushes or any(member.trains_on() for member in training):
@@ -119,12 +123,20 @@ class Pipeline:
             if member.name in self.awaited:
                 self._ask(member, schedule, fragment, exchange)
             elif not self.flushes and fragment.pieces:
-                member.late_uploads += 1
-                own = schedule.fragments[member.late_uploads % len(schedule.fragments)]
-                self._ask(member, schedule, own, None)
-        exchange.asked = len(exchange.waiting) if not self.flushes else 0
+                self._ask_late(member, schedule)
+        if not self.flushes:  # Even if most sites hang, the others end their calls in time.
+            exchange.asked = len(exchange.waiting)
+            most_s = (self._config.deadline_s or LEAST_DEADLINE_S) / DEADLINE_FACTOR
+            longest_s = max(max(member.calls_s) for member in training)
+            exchange.patient_until_s = exchange.began_s + max(most_s, 2 * longest_s)
         self.flushes = max(self.flushes - 1, 0)
         return True
+
+    def _ask_late(self, member: Member, schedule: Schedule) -> None:
+        """Give a site a turn that no exchange waits for."""
+        member.late_uploads += 1
+        own = schedule.fragments[member.late_uploads % len(schedule.fragments)]
+        self._ask(member, schedule, own, None)
 
     def _ask(
         self, member: Member, schedule: Schedule, upload: Fragment, exchange: Exchange | None
@@ -189,7 +201,11 @@ class Pipeline:
 
     def _share(self, member: Member) -> float:
         """A site in its first call counts as the mean of the others."""
-        sites = (m for m in self.members.values() if m.name in self.sites or m is member)
+        sites = (
+            self.members[n]
+            for n in sorted(self.sites - self.overdue | {member.name})
+            if n in self.members
+        )
         weights = {m: m.examples * min(1 / m.pace, MOST_BOOST) for m in sites}
         return weights[member] / (len(weights) * fmean(filter(None, weights.values())))
 

@@ -58,6 +58,7 @@ class Rounds:
         sites = {*sites, *self.paused()}
         members = [m for m in self._members.values() if m.name in sites and m.declaration.kept]
         pipeline.sites, pipeline.schedule, self.active = sites, None, bool(members)
+        pipeline.overdue = set(overdue)
         self._samples = any(site.name not in sites for site in self._grid.sites().values())
         pipeline.plain = method.settles and method.round_in_progress.is_closing
         pausing = [m for m in members if m.declaration.pauses and m.name not in overdue]
@@ -65,7 +66,8 @@ class Rounds:
         if method.leaves_slow_sites and not method.round_in_progress.is_closing:
             call_s = {m.name: min(m.calls_s) for m in pausing if len(m.calls_s) > 1}
             slow = slow_sites(call_s, {m.name: m.examples for m in pausing})
-        usual = [m for m in pausing if m.name not in slow]
+        paused = [m for m in members if m.call and m.call.pauses]
+        usual = [m for m in pausing if m.name not in slow] or paused
         round_s = max((min(member.calls_s) for member in usual), default=0)
         for member in members:
             member.pace = round_s / min(member.calls_s) if member.name in slow else 1.0
@@ -77,7 +79,7 @@ class Rounds:
         elif method.exchanges > 1:
             bits = self._bits or pipeline.costs.finest_bits(model, round_s / method.exchanges, 4)
             pipeline.schedule = Schedule(coded(model, 1, bits), method.exchanges)
-        if not pipeline.schedule and (self.paused() or slow):  # Their loops go on only in turns.
+        if not pipeline.schedule and (paused or slow):  # Their loops go on only in turns.
             bits = self._bits or pipeline.costs.finest_bits(model, round_s, 4)
             pipeline.schedule = Schedule(coded(model, 1, bits), 1)
         if schedule := pipeline.schedule:

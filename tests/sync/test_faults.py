@@ -149,7 +149,31 @@ def test_the_others_train_on_while_a_site_hangs_and_it_comes_back(tmp_path, exch
     model = trained(grid, 8, out=tmp_path, deadline_s=60, options=options, evaluate_every=0)
     assert outcomes(tmp_path, 2) == ["merged"] * 8
     assert outcomes(tmp_path, 0)[-1] == "merged"
-    assert 8 * 5 / 6 < model["w"].min() <= model["w"].max() < 8.01
+    assert model["w"] == pytest.approx(8, abs=0.3)
+
+
+def test_an_overdue_call_goes_on_though_no_other_site_pauses(tmp_path):
+    def undeclared(_, model, __):
+        return {name: array + 1 for name, array in model.items()}
+
+    grid = hanging(0, 2, 5, 63)
+    for host in grid.hosts[1:]:
+        host.app = make_app(undeclared)
+    apps.start(grid, 9, out=tmp_path, deadline_s=60, options={"exchanges": 3}, evaluate_every=0)
+    assert set(outcomes(tmp_path, 0)) == {"merged"}
+    assert rows(tmp_path, client="site0", round="9")
+
+
+def test_one_site_trains_on_with_full_steps_while_most_hang():
+    def fit(site, model, number):
+        return ones(site, model, number, lambda _: site and number == 2 and hung.add(site))
+
+    hung, means = set(), []
+    grid = Grid(make_app(fit), tamper=lambda site, _: LONG_S * (site in hung))
+    note = lambda _, arrays, __: means.append(arrays["w"].numpy().mean())  # noqa: E731
+    apps.start(grid, 4, deadline_s=60, on_round=note, options={"exchanges": 3}, evaluate_every=0)
+    grid.close()
+    assert np.diff(means) == pytest.approx([1 / 6, 1, 1], 1e-4)
 
 
 def test_a_site_that_hangs_in_the_last_exchange_costs_only_its_own_change():
@@ -242,7 +266,7 @@ def test_a_site_that_declares_nothing_and_starts_in_mid_round_adds_only_its_own_
     means = []
     note = lambda _, arrays, __: means.append(arrays["w"].numpy().mean())  # noqa: E731
     apps.start(grid, 4, deadline_s=10, on_round=note, evaluate_every=0)
-    assert np.diff(means) == pytest.approx([5 / 6, 1, 1], 1e-4)
+    assert np.diff(means) == pytest.approx([5 / 6, 1 + 1 / 6, 1], 1e-4)
 
 
 @pytest.mark.parametrize("exchanges", [None, 1, 3])
