@@ -33,6 +33,7 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         self.rounds = Rounds(grid, method, self._pipeline, codec)
         self._replies: dict[str, tuple[Message, Timing]] = {}
         self._timings: dict[str, Timing] = {}
+        self._news = False  # Whether a call has ended since the last wait.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
@@ -122,6 +123,7 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
         upload_s = max(waited_s, 0) if call.upload_s is None else call.upload_s
         timing = Timing(call.download_s, call.compute_s, upload_s)
         self._replies[call.task.metadata.message_id] = reply, timing
+        self._news = True
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         self._pipeline.advance()
@@ -149,7 +151,8 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def wait(self, timeout_s: float) -> None:
         self._pipeline.advance()
-        if not self._replies:
+        news, self._news = self._news, False
+        if not (news and self._replies):
             self._grid.wait(max(min(timeout_s, self._pipeline.wake_s() - self._grid.now()), 0))
 
     def check(self, declaration: Declaration, model: Arrays) -> None:
