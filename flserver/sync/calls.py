@@ -54,13 +54,13 @@ class Calls(TimedGrid if TYPE_CHECKING else object):  # type: ignore[misc]
                 self._pipeline.release(member, "it joined anew")
             member = self._members[site] = Member(site, task.metadata.dst_node_id)
         # A reply that holds its arrays counts as a change to the round's first model.
-        has_moved = self.rounds.has_moved()
-        keep = self.rounds.keeps and (bool(member.declaration.kept) or not has_moved)
+        has_moved, declaration = self.rounds.has_moved(), member.declaration
+        keep = self.rounds.keeps and (bool(declaration.kept) or not has_moved)
         content[DECLARED] = Invitation(key=key, keep=keep).record()
         if not keep:
             self.rounds.must_flush = True
             return
-        pauses = bool(self._pipeline.schedule and member.declaration.pauses)
+        pauses = bool(self._pipeline.schedule and declaration.kept and declaration.pauses)
         replica, record = member.replica, content.array_records[key]
         if replica and replica.lacks_less_than(record) and HEADER not in content:
             self._hold(member, content, key, steps=1 if pauses else None)

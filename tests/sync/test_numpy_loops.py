@@ -204,6 +204,8 @@ def test_weights_keep_their_type(dtype, tolerance):
 
 @pytest.mark.parametrize("codec", ["none", "int4"])
 def test_a_weight_may_be_a_scalar_or_empty(codec):
+    """Site 0 changes nothing, and so has nothing to exchange."""
+
     def fit(site, model, _):
         with synchronize(model) as sync:
             for _ in range(STEPS):
