@@ -110,7 +110,7 @@ class Replica:
 
     def upload(self, fragment: Fragment) -> np.ndarray:
         """The fragment's change. The server asks for none that is part of a pending upload."""
-        parts = [lowbit.encode(self._unsent(piece), fragment.bits)[0] for piece in fragment.pieces]
+        parts = [lowbit.encode(self._unsent(piece), fragment.bits) for piece in fragment.pieces]
         self.coded += fragment.weights
         data = sync.joined(parts)
         if fragment.pieces:

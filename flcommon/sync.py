@@ -57,8 +57,9 @@ class Fragment(NamedTuple):
         if data.dtype != np.uint8 or data.shape != (self.size_bytes,):
             raise ValueError(f"its fragment must be {self.size_bytes} bytes")
         for piece in self.pieces:
-            own, data = np.split(data, [lowbit.size(piece.shape, self.bits)])
-            yield piece, own
+            size = lowbit.size(piece.shape, self.bits)
+            yield piece, data[:size]
+            data = data[size:]
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ zero. The large arrays stay on their device, as NumPy arrays or PyTorch tensors.
 """
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,13 @@ _TINY = 1e-30
 
 
 def to_numpy(array: Tensor) -> np.ndarray:
-    return np.asarray(to_device(array, "cpu"))
+    return array if isinstance(array, np.ndarray) else np.asarray(to_device(array, "cpu"))
 
 
 def beside(like: Tensor, array: np.ndarray) -> Tensor:
-    """A copy of `array` on the device of `like`."""
+    """`array` on the device of `like`."""
+    if isinstance(like, np.ndarray):
+        return array
     return array_namespace(like).asarray(array.copy(), device=device(like))
 
 
@@ -50,30 +53,29 @@ def size(shape: Shape, bits: int) -> int:
     return 8 + sum(matrix) + -(-math.prod(matrix) * bits // 8)
 
 
-def encode(values: Tensor, bits: int) -> tuple[np.ndarray, Tensor]:
-    """The bytes of float32 `values`, and what they decode to."""
+@np.errstate(all="ignore")  # A NaN lives on in its scale, to be refused.
+def encode(values: Tensor, bits: int) -> np.ndarray:
+    """The bytes of float32 `values`."""
     xp, shape = array_namespace(values), tuple(values.shape)
     if not (matrix := _matrix(shape, bits)):
-        return to_numpy(values).flatten().view(np.uint8), values
+        return to_numpy(values).flatten().view(np.uint8)
     table = _padded(values, matrix[1])
     row_bytes, rows = _round_scales(_root_mean_square(table, 1))
-    unit = table * beside(table, 1 / np.maximum(rows, _TINY))[:, None]
-    column_bytes, columns = _round_scales(_root_mean_square(unit, 0))
-    unit *= beside(table, 1 / np.maximum(columns * GAPS[bits], _TINY))
-    unit += 2 ** (bits - 1)
-    with np.errstate(invalid="ignore"):  # A NaN lives on in its scale, to be refused.
-        codes = xp.astype(unit.clip(0, 2**bits - 1), xp.uint8)
-    rounded = _levels(xp.astype(codes, xp.float32), bits)
-    rounded *= beside(table, columns)
+    work = table * beside(table, 1 / np.maximum(rows, _TINY))[:, None]
+    column_bytes, columns = _round_scales(_root_mean_square(work, 0))
+    work *= beside(table, 1 / np.maximum(columns * GAPS[bits], _TINY))
+    work += 2 ** (bits - 1)
+    codes = xp.astype(work.clip(0, 2**bits - 1), xp.uint8)
     if bits <= 2:  # By least squares, so that the error is smaller than any row that it rounds.
-        along, square = (to_numpy(xp.vecdot(each, rounded)) for each in (table, rounded))
-        row_bytes, rows = _round_scales(along / np.maximum(square, _TINY))
-    rounded *= beside(table, rows)[:, None]
-    lanes = xp.reshape(_padded(codes, 8 // bits), (8 // bits, -1))
-    packed = lanes[0]
-    for lane in range(1, 8 // bits):
-        packed = packed + lanes[lane] * 2 ** (lane * bits)
-    return np.concatenate([row_bytes, column_bytes, to_numpy(packed)]), _shaped(rounded, shape)
+        work[...] = codes
+        work -= (2**bits - 1) / 2
+        work *= beside(table, columns * GAPS[bits])
+        along, square = (to_numpy(xp.einsum("ij,ij->i", each, work)) for each in (table, work))
+        row_bytes, _ = _round_scales(along / np.maximum(square, _TINY))
+    packed, *lanes = xp.reshape(_padded(codes, 8 // bits), (8 // bits, -1))
+    for place, lane in enumerate(lanes, start=1):
+        packed += lane * 2 ** (place * bits)
+    return np.concatenate([row_bytes, column_bytes, to_numpy(packed)])
 
 
 def decode(data: np.ndarray, shape: Shape, bits: int, like: Tensor, factor: float = 1) -> Tensor:
@@ -84,24 +86,19 @@ def decode(data: np.ndarray, shape: Shape, bits: int, like: Tensor, factor: floa
     rows, columns, packed = _parts(data, matrix)
     lanes = beside(like, packed)
     codes = xp.concat([(lanes >> shift) & (2**bits - 1) for shift in range(0, 8, bits)])
-    values = _levels(xp.astype(_shaped(codes, matrix), xp.float32), bits)
-    values *= beside(like, columns)
+    values = xp.astype(_shaped(codes, matrix), xp.float32)
+    values -= (2**bits - 1) / 2
+    values *= beside(like, columns * GAPS[bits])
     values *= beside(like, rows * np.float32(factor))[:, None]
     return _shaped(values, shape)
 
 
+@np.errstate(all="ignore")
 def square(data: np.ndarray, shape: Shape, bits: int) -> float:
     """About the sum of the values' squares, without decoding. It is finite if they are."""
     matrix = _matrix(shape, bits)
     factors = _parts(data, matrix)[:2] if matrix else [data.copy().view("<f4")]
-    with np.errstate(all="ignore"):
-        return math.prod(float(np.vdot(each, each)) for each in factors)
-
-
-def _levels(codes: Tensor, bits: int) -> Tensor:
-    codes -= (2**bits - 1) / 2
-    codes *= GAPS[bits]
-    return codes
+    return math.prod(float(np.vdot(each, each)) for each in factors)
 
 
 def _root_mean_square(table: Tensor, axis: int) -> np.ndarray:
@@ -111,30 +108,29 @@ def _root_mean_square(table: Tensor, axis: int) -> np.ndarray:
 
 def _round_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of the largest scale and one for each, and what they stand for."""
-    top = np.float32(max(scales.max(), _TINY))
-    with np.errstate(all="ignore"):
-        codes = np.rint(-8 * np.log2(np.maximum(scales, 0) / top)).clip(0, 255).astype(np.uint8)
-    data = np.concatenate([np.array([top], "<f4").view(np.uint8), codes])
+    top = max(scales.max(), _TINY)
+    data = np.empty(4 + len(scales), np.uint8)
+    struct.pack_into("<f", data, 0, top)
+    data[4:] = np.minimum(0.5 - 8 * np.log2(np.maximum(scales / top, _TINY)), 255)
     return data, _scales(data)
 
 
 def _scales(data: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(data[:4].copy().view("<f4") * _SCALES[data[4:]])
+    return np.asarray(struct.unpack_from("<f", data)[0] * _SCALES[data[4:]])
 
 
 def _parts(data: np.ndarray, matrix: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    rows, columns, packed = np.split(data, [4 + matrix[0], 8 + sum(matrix)])
-    return _scales(rows), _scales(columns), packed
+    middle, end = 4 + matrix[0], 8 + sum(matrix)
+    return _scales(data[:middle]), _scales(data[middle:end]), data[end:]
 
 
 def _padded(values: Tensor, width: int) -> Tensor:
     """As rows of `width`, the last filled up with zeros."""
     xp = array_namespace(values)
-    flat = xp.reshape(values, (-1,))
+    flat = values.reshape(-1)
     if short := -len(flat) % width:
         flat = xp.concat([flat, xp.zeros(short, dtype=flat.dtype, device=device(flat))])
-    return xp.reshape(flat, (-1, width))
+    return flat.reshape(-1, width)
 
 
 def _shaped(values: Tensor, shape: Shape) -> Tensor:

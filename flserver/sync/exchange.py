@@ -122,7 +122,8 @@ class Exchange:
             step, velocity = model.outer.propose(step, mean_square, velocity)
         if not self.final:
             step = np.asarray(step + residual.astype(np.float32))
-        data, rounded = lowbit.encode(step, self.fragment.bits)
+        data = lowbit.encode(step, self.fragment.bits)
+        rounded = lowbit.decode(data, piece.shape, self.fragment.bits, step)
         return (
             data,
             rounded,

@@ -141,7 +141,7 @@ class Costs:
         stages_s = self._stages_s(model, bits)
         busy_s = max(*stages_s, _count(model) * self.site_s / MOST_CODING)
         period = max(LEAST_STEPS, math.ceil(busy_s / step_s))
-        while (WINDOW - 1) * period * step_s < sum(stages_s) + self.latency_s * _fragments(period):
+        while (WINDOW - 1) * period * step_s < sum(stages_s) + self.latency_s * _fragments(period, step_s):
             period += 1 + period // MOST_FRAGMENTS
         return period
 
@@ -170,7 +170,7 @@ class Costs:
         bits = next(b for b, period in periods.items() if period <= ALIKE * min(periods.values()))
         if steps < max(periods[bits], 2 * LEAST_STEPS):
             return None
-        fragments = coded(model, _fragments(periods[bits]), bits)
+        fragments = coded(model, _fragments(periods[bits], step_s), bits)
         if len(fragments) < WINDOW:
             return None
         return Schedule(fragments, round(steps * len(fragments) / periods[bits]))
@@ -184,8 +184,9 @@ def _count(model: Arrays) -> int:
     return sum(array.size for array in model.values())
 
 
-def _fragments(period: int) -> int:
-    return min(period, MOST_FRAGMENTS)
+def _fragments(period: int, step_s: float) -> int:
+    """More make each less late, but a turn that is very short is not worth its messages."""
+    return min(period, MOST_FRAGMENTS, max(WINDOW + 1, int(period * step_s / NEGLIGIBLE_S)))
 
 
 def coded(model: Arrays, count: int, bits: Any) -> list[Fragment]:
