@@ -208,9 +208,11 @@ class VirtualGrid(TimedGrid):
         )
 
     def charge_exchange(self, weights: int, uploads: int) -> None:
+        self._spend(self._exchange_s(weights * (uploads + _STEP_UPLOADS)))
+
+    def _exchange_s(self, weights: int) -> float:
         config = self._workload.config
-        passes = self.wire_bytes(4 * weights) * (uploads + _STEP_UPLOADS)
-        self._spend(passes / (config.server_exchange_mb_per_s * 1e6))
+        return self.wire_bytes(4 * weights) / (config.cores * config.exchange_mb_per_s * 1e6)
 
     def _spend(self, seconds: float) -> None:
         """Let the network and the clients go on while the server works."""
@@ -313,7 +315,7 @@ class VirtualGrid(TimedGrid):
             seconds = self._codec_s(workload.model_bytes)
         elif workload.timed_by_reply or PIPELINED in task.message.content:
             _, seconds, coded = task.result()
-            seconds += self.wire_bytes(4 * coded) / (workload.config.site_exchange_mb_per_s * 1e6)
+            seconds += self._exchange_s(coded)
         else:  # Others may train meanwhile.
             seconds = workload.compute_s(task.client.partition, task_config(task.message))
         if is_coded(task.message):

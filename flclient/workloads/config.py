@@ -116,15 +116,11 @@ class ClientConfig(Settings):
     merge_mb_per_s: float = Field(
         1000, gt=0, description="Simulated speed at which the server checks and adds up updates."
     )
-    site_exchange_mb_per_s: float = Field(
-        15000,
-        gt=0,
-        description="Simulated speed at which a site codes a declared loop's fragments.",
+    exchange_mb_per_s: float = Field(
+        1300, gt=0, description="Simulated speed of one core in a declared loop's exchanges."
     )
-    server_exchange_mb_per_s: float = Field(
-        15000,
-        gt=0,
-        description="Simulated speed at which the server adds up each site's fragments.",
+    cores: int = Field(
+        16, ge=1, description="Cores that each simulated site, and the server, has for those."
     )
     workers: int | None = Field(
         None,

@@ -14,12 +14,12 @@ from flserver.update import Forecast, UpdateSum
 from hybridflow_utils.settings import Settings
 
 #: Whitening raises directions less that are weaker than this share of the mean, in squared size.
-DAMPING = 0.03
+DAMPING = 0.01
 
 
 class TunedOptions(Settings):
     rate: float = Field(1.0, gt=0, description="The outer learning rate.")
-    momentum: float = Field(0.6, ge=0, lt=1, description="The outer Nesterov momentum.")
+    momentum: float = Field(0.75, ge=0, lt=1, description="The outer Nesterov momentum.")
     whiten: bool = Field(True, description="Even each outer step out over its directions.")
     exchanges: int | None = Field(
         None,

@@ -21,7 +21,7 @@ ALIKE, NEGLIGIBLE_S = 1.25, 0.5
 #: A round waits for the fastest sites that hold this share of the data.
 LEAST_DATA = 0.6
 #: Values that are coded at a time; and the rows or columns in which arrays are cut.
-PIECE, GRAIN = 2**20, 16
+PIECE, GRAIN = 2**19, 16
 BITS = (lowbit.EXACT_BITS, *lowbit.GAPS)
 
 
