@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from flcommon.codecs.header import asks_for_held_update, is_coded
 from flcommon.records import array_bytes, from_array
 from flcommon.relay import patience_s
 from flcommon.summand import SUMMAND
+from flcommon.sync import DECLARED, Declaration
 from flcommon.trees import prune
 from flserver.grids.base import PIPELINED, Route, Site, Sum, TimedGrid, Timing
 from mininet_topos.events import ClientChange, Timeline
@@ -46,6 +48,8 @@ class _Client:
     queue: deque["_Task"] = field(default_factory=deque)
     #: The last that it kept back from a reply, with the id of that task.
     summand: tuple[str, np.ndarray] | None = None
+    #: When its last transfer ended, in each direction.
+    used_s: dict[str, float] = field(default_factory=lambda: {"s2c": -math.inf, "c2s": -math.inf})
 
 
 @dataclass
@@ -282,6 +286,8 @@ class VirtualGrid(TimedGrid):
 
     def _end_phase(self, task: _Task) -> None:
         task.times_s.append(self.now())
+        if len(task.times_s) != 4:
+            task.client.used_s["s2c" if len(task.times_s) == 2 else "c2s"] = self.now()
         if len(task.times_s) == 6:
             self._finish(task)
         self._advance(task.client)
@@ -302,7 +308,7 @@ class VirtualGrid(TimedGrid):
         size = _array_bytes(message) - (array_bytes(task.shared) if task.shared else 0)
         if size or not task.shared:
             task.missing.add(_id(task))
-            self._network.send(_id(task), client.site.name, "s2c", self._on_wire(size))
+            self._send(task, "s2c", size)
         # The app gets a message of its own, as the codec replaces the content of what it decodes.
         own = flower_internals.with_content(message, message.content.copy())
         task.result = self._workers.submit(client.partition, client.life, own)
@@ -318,9 +324,17 @@ class VirtualGrid(TimedGrid):
             seconds += self._exchange_s(coded)
         else:  # Others may train meanwhile.
             seconds = workload.compute_s(task.client.partition, task_config(task.message))
-        if is_coded(task.message):
+        if is_coded(task.message) and not self._keeps_its_change(task):
             seconds += 2 * self._codec_s(workload.model_bytes)
         heapq.heappush(self._computing, (self.now() + seconds, _id(task)))
+
+    def _keeps_its_change(self, task: _Task) -> bool:
+        """Whether the site took the model whole, and its reply leaves the trained arrays out."""
+        if DECLARED not in task.message.content or not self._workload.timed_by_reply:
+            return False
+        reply = task.result().reply
+        said = reply.has_content() and Declaration.pop(reply.content.copy(), DECLARED)
+        return bool(said and said.kept)
 
     def _upload(self, task: _Task) -> None:
         reply = task.result().reply
@@ -330,8 +344,14 @@ class VirtualGrid(TimedGrid):
                 from_array(reply.content.array_records[SUMMAND][SUMMAND]),
             )
             del reply.content[SUMMAND]
-        size = self._on_wire(_array_bytes(reply))
-        self._network.send(_id(task), task.client.site.name, "c2s", size)
+        self._send(task, "c2s", _array_bytes(reply))
+
+    def _send(self, task: _Task, direction: str, size_bytes: int) -> None:
+        """Only turns follow each other so closely that TCP keeps its window."""
+        client = task.client
+        unused_s = self.now() - client.used_s[direction] if task.pipelined else math.inf
+        size = self._on_wire(size_bytes)
+        self._network.send(_id(task), client.site.name, direction, size, unused_s)
 
     def _finish(self, task: _Task) -> None:
         del self._tasks[_id(task)]

@@ -1,10 +1,11 @@
 """One direction of a simulated link, with the counters that its switch would keep."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from controller.core.links import LinkStore, Load
-from controller.core.sharing import LEAST_SHARE, Pipe
+from controller.core.sharing import LEAST_SHARE, LOCAL_MBPS, Pipe
+from mininet_topos.topology import Host
 
 # Probes meet a queue throughout a poll in which a link is this full.
 QUEUED_SHARE = 0.95
@@ -93,3 +94,16 @@ class SimLink:
             is_queued=total_mbps >= QUEUED_SHARE * capacity_mbps,
         )
         store.record_load(self.src, self.dst, load)
+
+
+@dataclass(slots=True)
+class Transfer:
+    src: Host
+    dst: Host
+    left_mbit: float  # when it was last counted
+    weight: float
+    start_s: float
+    links: list[int] = field(default_factory=list)
+    stalled: bool = False  # for want of a path
+    rtt_s: float = 0.0
+    alone_mbps: float = LOCAL_MBPS

@@ -4,7 +4,6 @@ import heapq
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 
 import networkx as nx
@@ -27,7 +26,7 @@ from mininet_topos.config import NetworkConfig
 from mininet_topos.events import Timeline
 from mininet_topos.links import Ends
 from mininet_topos.topology import Host, Layout
-from netsim.link import SimLink
+from netsim.link import SimLink, Transfer
 from netsim.relay import HopKey, Relayed
 from sdn_protocol.client import ControllerError
 from sdn_protocol.messages import (
@@ -48,19 +47,6 @@ PATH_S = 0.0006
 def planning_s(reply: EstimateReply) -> float:
     """How long the server waits for this reply: two paths for each client, and the trees' hops."""
     return PATH_S * (2 * len(reply.paths) + (len(reply.relay.paths) if reply.relay else 0))
-
-
-@dataclass(slots=True)
-class _Transfer:
-    src: Host
-    dst: Host
-    left_mbit: float  # when it was last counted
-    weight: float
-    start_s: float
-    links: list[int] = field(default_factory=list)
-    stalled: bool = False  # for want of a path
-    rtt_s: float = 0.0
-    alone_mbps: float = LOCAL_MBPS
 
 
 class SimNetwork:
@@ -106,7 +92,7 @@ class SimNetwork:
         self._changes = [(-math.inf, i, next(steps)[1]) for i, steps in enumerate(self._steps)]
         self._capacities = Timeline(layout.changes)
         self._down: set[Ends] = set()
-        self._transfers: dict[Hashable, _Transfer] = {}
+        self._transfers: dict[Hashable, Transfer] = {}
         self._unsettled: dict[int, int] = {}
         for link in layout.load:
             self._store.add(*link)
@@ -140,12 +126,14 @@ class SimNetwork:
         except InputError as error:
             raise ControllerError(str(error)) from error
 
-    def send(self, key: Hashable, client: str, direction: str, nbytes: int) -> None:
+    def send(
+        self, key: Hashable, client: str, direction: str, nbytes: int, unused_s: float = math.inf
+    ) -> None:
         """Start a transfer now, `s2c` or `c2s`. It keeps its path unless a link on it fails.
 
         `key` names it in the result of `advance`, and differs from those of transfers under way.
         """
-        self._start(key, None, client, direction, wire_mbit(nbytes, self._mtu))
+        self._start(key, None, client, direction, wire_mbit(nbytes, self._mtu), 0, unused_s)
 
     def send_down(
         self,
@@ -195,7 +183,8 @@ class SimNetwork:
         direction: str,
         mbit: float,
         delay_s: float = 0.0,
-    ) -> _Transfer:
+        unused_s: float = math.inf,
+    ) -> Transfer:
         """Start a transfer between a client and its parent, which is None for the server."""
         # Every method, and a resumed run, meets the same luck in a round.
         luck = random.Random(f"{self._seed}/{self._round}/{client}/{direction}{parent or ''}")
@@ -207,8 +196,8 @@ class SimNetwork:
             self._clients[client],
         )
         src, dst = (upper, lower) if direction == "s2c" else (lower, upper)
-        transfer = self._transfers[key] = _Transfer(src, dst, mbit, weight, self.now)
-        self._route(transfer)
+        transfer = self._transfers[key] = Transfer(src, dst, mbit, weight, self.now)
+        self._route(transfer, unused_s)
         transfer.start_s += delay_s
         if not transfer.stalled:
             self._fluid.start(key, transfer.links, mbit, transfer.start_s, weight)
@@ -266,7 +255,7 @@ class SimNetwork:
         may_mend = self._capacities.next_s < math.inf
         return any(may_mend or not transfer.stalled for transfer in self._transfers.values())
 
-    def _route(self, transfer: _Transfer) -> None:
+    def _route(self, transfer: Transfer, unused_s: float = math.inf) -> None:
         """Put a transfer on its path, in slow start. With no path it stalls."""
         self._crowd(transfer.links, -1)
         path = self._path(transfer.src, transfer.dst)
@@ -275,7 +264,7 @@ class SimNetwork:
         rtt_s = transfer.rtt_s = self._rtt_s(path or ())
         rates = (self._wires[link].pipe().share_mbps(1) for link in transfer.links)
         rate = transfer.alone_mbps = min(rates, default=LOCAL_MBPS)
-        transfer.start_s = self.now + startup_s(transfer.left_mbit, rtt_s, rate)
+        transfer.start_s = self.now + startup_s(transfer.left_mbit, rtt_s, rate, unused_s)
         self._crowd(transfer.links, 1)
 
     def _rtt_s(self, path: Sequence[int]) -> float:

@@ -38,13 +38,21 @@ def wire_mbit(nbytes: float, mtu: int = 1500) -> float:
     return nbytes * 8e-6 * (mtu + ETHERNET_BYTES) / (mtu - TCP_IP_BYTES)
 
 
-def startup_s(mbit: float, rtt_s: float, rate_mbps: float) -> float:
+#: What Linux adds to the round trip for a retransmission timeout.
+LEAST_TIMEOUT_S = 0.2
+
+
+def startup_s(mbit: float, rtt_s: float, rate_mbps: float, unused_s: float = math.inf) -> float:
     """Time that a transfer takes beyond `mbit / rate_mbps`: one crossing, and slow start.
 
     The window doubles each round trip until it fills the path or the data ends. Until then the
-    sender idles for the part of each round trip that its window does not cover.
+    sender idles for the part of each round trip that its window does not cover. A connection keeps
+    its window between transfers, halved for each timeout that it is `unused_s` (RFC 2861).
     """
-    idle_s, window_mbit = 0.0, INITIAL_WINDOW_MBIT
+    if not unused_s:  # It crosses right behind the last one.
+        return HOST_DELAY_S
+    kept_mbit = rate_mbps * rtt_s / 2 ** int(min(unused_s / (LEAST_TIMEOUT_S + rtt_s), 64))
+    idle_s, window_mbit = 0.0, max(INITIAL_WINDOW_MBIT, kept_mbit)
     while mbit > window_mbit and window_mbit < rate_mbps * rtt_s:
         idle_s += rtt_s - window_mbit / rate_mbps
         mbit -= window_mbit

@@ -157,7 +157,8 @@ class Rounds:
         final = number == method.round_in_progress.last
         if final or self.must_flush or self._samples:  # Its sites may sit the next round out.
             pipeline.schedule, pipeline.final = self._flush_schedule(final), final
-            pipeline.plain |= not self.must_flush  # The calls' own exchanges took the step.
+            # Momentum that suits the changes of a few steps would carry a whole call's too far.
+            pipeline.plain |= not self.must_flush or self._can_overlap()
             pipeline.flushes, self.must_flush = pipeline.schedule.turns, False
             self._coarsest = min(self._coarsest, pipeline.schedule.fragments[0].bits)
             pipeline.drain(deadline_s)
@@ -194,16 +195,22 @@ class Rounds:
             if merged[name] is not before[name]:
                 model.add_late(Piece(name, before[name].shape), merged[name] - before[name])
 
+    def _longest_call(self) -> tuple[int, float]:
+        """The most steps at which a call may pause, and the most seconds that one took."""
+        members = [m for m in self._members.values() if m.declaration.kept and m.calls_s]
+        steps = max((m.declaration.steps * m.declaration.pauses for m in members), default=0)
+        return steps, max((member.calls_s[-1] for member in members), default=0)
+
+    def _can_overlap(self) -> bool:
+        costs, planned = self._pipeline.costs, self._method.exchanges is None
+        return planned and bool(costs.overlapping(self._model.weights, *self._longest_call(), None))
+
     def _flush_schedule(self, final: bool) -> Schedule:
         """For an exchange after the calls. What it rounds away is made up for, but in the end."""
         costs, model = self._pipeline.costs, self._model.weights
-        members = [m for m in self._members.values() if m.declaration.kept and m.calls_s]
-        call_s = max((member.calls_s[-1] for member in members), default=0)
-        steps = max((m.declaration.steps * m.declaration.pauses for m in members), default=0)
-        goes_on = not final and costs.overlapping(model, steps, call_s, None)
-        trained_s = self._trained_s if final else call_s
-        bits = self._bits or costs.finest_bits(model, trained_s, 2 if goes_on else 4)
-        return costs.at_once(model, bits)
+        trained_s = self._trained_s if final else self._longest_call()[1]
+        coarsest = 2 if self._can_overlap() and not final else 4
+        return costs.at_once(model, self._bits or costs.finest_bits(model, trained_s, coarsest))
 
     def _learn(self) -> None:
         """Take the slowest links' times for the next schedule."""

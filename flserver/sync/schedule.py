@@ -141,7 +141,9 @@ class Costs:
         stages_s = self._stages_s(model, bits)
         busy_s = max(*stages_s, _count(model) * self.site_s / MOST_CODING)
         period = max(LEAST_STEPS, math.ceil(busy_s / step_s))
-        while (WINDOW - 1) * period * step_s < sum(stages_s) + self.latency_s * _fragments(period, step_s):
+        while (WINDOW - 1) * period * step_s < sum(stages_s) + self.latency_s * _fragments(
+            period, step_s
+        ):
             period += 1 + period // MOST_FRAGMENTS
         return period
 

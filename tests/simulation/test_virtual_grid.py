@@ -26,7 +26,7 @@ class PrivateLines:
         self.now, self.fallbacks = 0.0, 0
         self.ends = {}
 
-    def send(self, key, client, direction, nbytes):
+    def send(self, key, client, direction, nbytes, unused_s=None):
         self.ends[key] = self.now + nbytes / {"s2c": 1e6, "c2s": 5e5}[direction]
 
     def advance(self, until_s):
