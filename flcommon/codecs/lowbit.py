@@ -61,9 +61,9 @@ def encode(values: Tensor, bits: int) -> np.ndarray:
         return to_numpy(values).flatten().view(np.uint8)
     table = _padded(values, matrix[1])
     row_bytes, rows = _round_scales(_root_mean_square(table, 1))
-    work = table * beside(table, 1 / np.maximum(rows, _TINY))[:, None]
+    work = table * beside(table, _inverse(rows))[:, None]
     column_bytes, columns = _round_scales(_root_mean_square(work, 0))
-    work *= beside(table, 1 / np.maximum(columns * GAPS[bits], _TINY))
+    work *= beside(table, _inverse(columns * GAPS[bits]))
     work += 2 ** (bits - 1)
     codes = xp.astype(work.clip(0, 2**bits - 1), xp.uint8)
     if bits <= 2:  # By least squares, so that the error is smaller than any row that it rounds.
@@ -99,6 +99,11 @@ def square(data: np.ndarray, shape: Shape, bits: int) -> float:
     matrix = _matrix(shape, bits)
     factors = _parts(data, matrix)[:2] if matrix else [data.copy().view("<f4")]
     return math.prod(float(np.vdot(each, each)) for each in factors)
+
+
+def _inverse(scales: np.ndarray) -> np.ndarray:
+    """Values whose scale is too small for its byte count as zeros."""
+    return np.divide(1, scales, out=np.zeros_like(scales), where=scales > _TINY)
 
 
 def _root_mean_square(table: Tensor, axis: int) -> np.ndarray:
