@@ -1,6 +1,5 @@
 """Aggregators: what a round's updates make of the model."""
 
-import math
 from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -118,28 +117,42 @@ def by_strategy(stage1: "Stage1") -> Aggregator:
 class Nesterov(RunningMean):
     """The mean, and then the outer step, for the arrays that came in the replies.
 
-    With `declared`, only those that every client's declared loop trains take the step, and the last
-    tenth of the rounds takes plain means, so that the model settles.
+    With `declared`, only those that every client's declared loop trains take the step, within a
+    trust region. The last tenth of the rounds then takes plain means, so that the model settles.
     """
 
     def __init__(
-        self, stage1: "Stage1", rate: float, momentum: float, declared: bool = False, **more: Any
+        self,
+        stage1: "Stage1",
+        rate: float,
+        momentum: float,
+        whitens: bool = False,
+        declared: bool = False,
     ) -> None:
         super().__init__(stage1)
-        self.outer, self.declared = OuterStep(rate, momentum, **more), declared
+        self.outer, self.declared = OuterStep(rate, momentum, whitens, declared), declared
+        self._squares = Counter[str]()  # of the clients' changes, times their examples
+
+    def add(self, update: Update) -> None:
+        for name in update.change.keys() & (
+            update.declaration.trained if update.declaration else ()
+        ):
+            self._squares.update({name: update.examples * arrays.square(update.change[name])})
+        super().add(update)
 
     def step(self, model: Arrays, round_: Round) -> Arrays:
         names = arrays.weights(model).keys() & self._total.keys() - self._left_out.keys()
         for update in self._updates if self.declared else ():
             names &= update.declaration.trained if update.declaration else set()
-        mean = super().step(model, round_)
+        examples, squares = sum(update.examples for update in self._updates), self._squares
+        mean, self._squares = super().step(model, round_), Counter()
         if not names or (self.declared and round_.is_closing):
             return mean
         stepped = dict(mean)
         for name in (n for n in names if n in mean and mean[n].shape == model[n].shape):
             change = arrays.finite_part(arrays.difference(name, model[name], mean[name]))
             velocity = self.outer.velocity.like(name, change)
-            step, velocity[...] = self.outer.propose(change, math.inf, velocity)
+            step, velocity[...] = self.outer.propose(change, squares[name] / examples, velocity)
             stepped[name] = np.asarray(arrays.finite_part(model[name]) + step, model[name].dtype)
         return keep_structure(stepped, mean)
 

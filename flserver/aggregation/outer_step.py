@@ -10,6 +10,8 @@ from flcommon import arrays
 from flcommon.arrays import Arrays
 from flserver.aggregation.whitening import whiten
 
+#: Whitening raises directions less that are weaker than this share of the mean, in squared size.
+DAMPING = 0.01
 _LARGE = 2**16
 
 
@@ -33,16 +35,18 @@ class Directions(dict[str, np.ndarray]):
 
 
 class OuterStep:
-    """With `damping`, each step is whitened. With `trust_ratio`, it goes past the mean by at most
-    that many times the spread of the sites' changes.
-    """
+    """With `trust_region`, a step goes past the mean only as far as the sites' disagreement allows."""
 
     def __init__(
-        self, rate: float, momentum: float, damping: float | None = None, trust_ratio: float = 0
+        self, rate: float, momentum: float, whitens: bool = False, trust_region: bool = False
     ) -> None:
         self.velocity = Directions()
-        self._rate, self._momentum = rate, momentum
-        self._damping, self._trust_ratio = damping, trust_ratio
+        self._rate, self._momentum, self._whitens, self._trust_region = (
+            rate,
+            momentum,
+            whitens,
+            trust_region,
+        )
 
     def propose(
         self, mean: np.ndarray, mean_square: float, velocity: np.ndarray
@@ -52,12 +56,14 @@ class OuterStep:
         """
         velocity = np.asarray(self._momentum * velocity.astype(mean.dtype) + mean)
         step = np.asarray(self._rate * (mean + self._momentum * velocity))
-        if self._damping is not None:
-            step = whiten(step, self._damping)
-        if self._trust_ratio:
-            spread = math.sqrt(max(mean_square - arrays.square(mean), 0))
-            if (length := math.sqrt(arrays.square(step - mean))) > self._trust_ratio * spread:
-                step = mean + self._trust_ratio * spread / length * (step - mean)
+        if self._whitens:
+            step = whiten(step, DAMPING)
+        if self._trust_region:  # The trust region is FedExP's (Jhunjhunwala et al., 2023).
+            step -= mean
+            length, own = math.sqrt(arrays.square(step)), math.sqrt(arrays.square(mean))
+            most = max(mean_square / (2 * own) - own, 0) if own else 0
+            step *= most / length if length > most else 1
+            step += mean
         return step, velocity
 
     def state(self) -> dict[str, Any]:

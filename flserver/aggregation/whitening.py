@@ -8,7 +8,7 @@ slow directions their share.
 import numpy as np
 
 #: Rows are whitened in groups of this many, so that the cost is linear in the model's size.
-GROUP = 64
+GROUP = 128
 
 
 def whiten(step: np.ndarray, damping: float) -> np.ndarray:

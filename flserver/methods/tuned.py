@@ -13,13 +13,10 @@ from flserver.planning.splitters import WaitForAll
 from flserver.update import Forecast, UpdateSum
 from hybridflow_utils.settings import Settings
 
-#: Whitening raises directions less that are weaker than this share of the mean, in squared size.
-DAMPING = 0.01
-
 
 class TunedOptions(Settings):
     rate: float = Field(1.0, gt=0, description="The outer learning rate.")
-    momentum: float = Field(0.75, ge=0, lt=1, description="The outer Nesterov momentum.")
+    momentum: float = Field(0.85, ge=0, lt=1, description="The outer Nesterov momentum.")
     whiten: bool = Field(True, description="Even each outer step out over its directions.")
     exchanges: int | None = Field(
         None,
@@ -31,8 +28,6 @@ class TunedOptions(Settings):
     split: bool = Field(True, description="Let a slow site's declared loop span rounds.")
     stagger: bool = Field(True, description="Let the controller order the downloads.")
     relay: bool = Field(True, description="Let sites forward and add up for each other.")
-    damping: float = DAMPING
-    trust: float = 0
 
     @model_validator(mode="before")
     @classmethod
@@ -60,15 +55,7 @@ class Tuned(Composed):
         #: A subclass that takes the updates itself gets each whole.
         self._sees_updates = type(self).receive is not Composed.receive
         if not self.stage1.chosen_by_user:
-            damping = options.damping if options.whiten else None
-            step = Nesterov(
-                self.stage1,
-                options.rate,
-                options.momentum,
-                True,
-                damping=damping,
-                trust_ratio=options.trust,
-            )
+            step = Nesterov(self.stage1, options.rate, options.momentum, options.whiten, True)
             self.aggregator, self.outer = step, None if self._sees_updates else step.outer
 
     def summable(self, forecasts: Mapping[str, Forecast]) -> Collection[str]:
