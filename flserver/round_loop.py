@@ -188,7 +188,10 @@ class RoundLoop:
         counts = len(plan.sync), len(plan.forecasts) - len(plan.sync), tally.merged_late
         metrics = metric_rows(number, ALL_SITES, method.stage1.metrics.get(number), TRAINING)
         metrics += [row for _, rows in sorted(tally.metrics.items()) for row in rows]
-        tasks, model = self._dispatcher.tasks, method.stage1.shared_part(method.result())
+        tasks, model = (
+            self._dispatcher.tasks,
+            method.stage1.shared_part(self._grid.rounds.averaged(method.result())),
+        )
         last = self._is_last(number)
         self._channel.publish(method.stage1.shared_part(method.model))  # It lets the old one go.
         evaluated = self._evaluation.begin(number, model, tasks.__contains__, last)

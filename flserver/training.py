@@ -126,6 +126,7 @@ class Training:
         self._evaluation = SiteEvaluation(
             calls, stage1, channel, app.evaluate_config, app.evaluate_every
         )
+        calls.rounds.averages = not app.evaluate_every
         self._evaluation.holds_up_training |= app.steers
         parts = channel, self._codec, self._controller, self._evaluation, self._recorder
         self._loop = RoundLoop(calls, running, config, *parts, seed)

@@ -51,9 +51,12 @@ class GlobalModel:
     residual: Directions = field(default_factory=Directions)
     #: Weighted changes that came outside an exchange, and join the next.
     late: Arrays = field(default_factory=dict)
+    #: A running average of the weights, less the weights; and the newest one's share in it.
+    lag: Directions = field(default_factory=Directions)
+    newest: float = 1.0
 
     def drop(self, name: str) -> None:
-        for store in (self.weights, self.residual, self.late, self.outer.velocity):
+        for store in (self.weights, self.residual, self.late, self.lag, self.outer.velocity):
             store.pop(name, None)
 
     def add_late(self, piece: Piece, change: np.ndarray) -> None:
@@ -102,6 +105,9 @@ class Exchange:
         for piece, kept, (_, step, *new) in zip(pieces, before, after, strict=True):
             sync.take_step(model.weights[piece.name], piece, step, self.fragment.bits)
             kept[0][...], kept[1][...] = new
+            if model.newest < 1:
+                lag = model.lag.like(piece.name, model.weights[piece.name])[piece.index]
+                lag[...] = (1 - model.newest) * (lag.astype(np.float32) - step)
             if piece.name in model.late:
                 model.late[piece.name][piece.index] = 0
         return sync.joined(data)

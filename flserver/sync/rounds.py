@@ -36,6 +36,8 @@ class Rounds:
         self.must_flush = False
         self._grid, self._method, self._pipeline = grid, method, pipeline
         self._model, self._members, self._bits = pipeline.model, pipeline.members, _BITS.get(codec)
+        #: Whether a round's result may be an average of the model, which no site holds.
+        self.averages = False
         self._tied: dict[str, str] = {}
         self._samples, self._first_exchange = False, 0
         self._trained_s, self._coarsest = 0.0, EXACT_BITS
@@ -61,6 +63,7 @@ class Rounds:
         pipeline.overdue = set(overdue)
         self._samples = any(site.name not in sites for site in self._grid.sites().values())
         pipeline.plain = method.settles and method.round_in_progress.is_closing
+        self._model.newest = 1
         pausing = [m for m in members if m.declaration.pauses and m.name not in overdue]
         slow: set[str] = set()
         if method.leaves_slow_sites and not method.round_in_progress.is_closing:
@@ -83,6 +86,8 @@ class Rounds:
             bits = self._bits or pipeline.costs.finest_bits(model, round_s, 4)
             pipeline.schedule = Schedule(coded(model, 1, bits), 1)
         if schedule := pipeline.schedule:
+            if self.averages and method.settles and not pipeline.plain:  # Over half a round.
+                self._model.newest = min(2 * len(schedule.fragments) / schedule.turns, 1)
             self._coarsest = min(self._coarsest, schedule.fragments[0].bits)
             log.info(
                 "round %d: %d fragments at %d bits, each every %.3g steps",
@@ -173,6 +178,17 @@ class Rounds:
         )
         self._first_exchange = pipeline.count
         return [self._booked(row, self._grid.now() - began_s) for row in rows]
+
+    def averaged(self, model: Arrays) -> Arrays:
+        """The published model without the swings that momentum gives it."""
+        lags = self._model.lag
+        if self._model.newest == 1:
+            lags.clear()
+        names = (name for name in model if self._tied.get(name, name) in lags)
+        return model | {
+            n: np.asarray(model[n] + lags[self._tied.get(n, n)].astype(model[n].dtype))
+            for n in names
+        }
 
     def _adopt(self, before: Arrays, number: int) -> None:
         """Exchange the arrays that sites have begun to keep, and add what others sent of them."""
