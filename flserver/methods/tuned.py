@@ -15,7 +15,7 @@ from hybridflow_utils.settings import Settings
 
 
 class TunedOptions(Settings):
-    rate: float = Field(1.0, gt=0, description="The outer learning rate.")
+    rate: float = Field(1.5, gt=0, description="The outer learning rate.")
     momentum: float = Field(0.85, ge=0, lt=1, description="The outer Nesterov momentum.")
     whiten: bool = Field(True, description="Even each outer step out over its directions.")
     exchanges: int | None = Field(

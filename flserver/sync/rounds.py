@@ -225,7 +225,7 @@ class Rounds:
         """For an exchange after the calls. What it rounds away is made up for, but in the end."""
         costs, model = self._pipeline.costs, self._model.weights
         trained_s = self._trained_s if final else self._longest_call()[1]
-        coarsest = 2 if self._can_overlap() and not final else 4
+        coarsest = 2 if self._can_overlap() else 4
         return costs.at_once(model, self._bits or costs.finest_bits(model, trained_s, coarsest))
 
     def _learn(self) -> None:

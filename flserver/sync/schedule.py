@@ -11,7 +11,7 @@ from flcommon.codecs import lowbit
 from flcommon.sync import Fragment, Piece
 
 #: The least steps between two exchanges of a weight, and the most fragments.
-LEAST_STEPS, MOST_FRAGMENTS = 8, 16
+LEAST_STEPS, MOST_FRAGMENTS = 6, 16
 #: Exchanges under way at once: one goes up, one comes down, and sites train for the third.
 WINDOW = 3
 #: The most of their time that sites spend coding, and waiting for finer bits.
