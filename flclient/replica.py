@@ -4,7 +4,7 @@ What an upload rounds away stays in the site's weights, and so is part of its ne
 error feedback with no residual to store. An upload leaves the weights only when it is committed.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -16,6 +16,9 @@ from flcommon.codecs import lowbit
 from flcommon.codecs.lowbit import Tensor
 from flcommon.records import from_array, to_array
 from flcommon.sync import Fragment, Piece, Turn
+
+#: A piece's bytes and bits; and 1 for a global step, or -1 for an upload that is committed.
+_Change = tuple[np.ndarray, int, int]
 
 
 class Replica:
@@ -83,35 +86,50 @@ class Replica:
 
     def apply(self, turn: Turn, coded: ArrayRecord) -> None:
         """Take the global model's steps, and let go of the uploads that are settled."""
-        moves: dict[Piece, Tensor] = {}  # Added up first, since the weights may be bfloat16.
-        for place, fragment in enumerate(turn.results):
-            for piece, data in fragment.split(from_array(coded[str(place)])):
-                step = self._decode(piece, data, fragment.bits)
-                sync.take_step(self.global_weights(piece.name), piece, step, fragment.bits)
-                if self.lag is not None:
-                    moves[piece] = moves[piece] + step if piece in moves else step
-        for fragment, upload in (self._pending.pop(number) for number in turn.committed):
-            for piece, data in fragment.split(upload):
-                sent = self._decode(piece, data, fragment.bits, -1)
-                moves[piece] = moves[piece] + sent if piece in moves else sent
+        steps = [
+            (each, from_array(coded[str(place)]), 1) for place, each in enumerate(turn.results)
+        ]
+        sent = [(*self._pending.pop(number), -1) for number in turn.committed]
         for number in turn.aborted:
             del self._pending[number]
-        for piece, move in moves.items():
-            if piece.name in self.live:
-                self.weights[piece.name][piece.index] += move
-            elif self.lag is not None:
-                if piece.name not in self.lag:
-                    self.lag[piece.name] = array_namespace(move).zeros_like(
-                        self._moving[piece.name]
-                    )
-                self.lag[piece.name][piece.index] += move
-            elif piece.name in self.drift:
-                self.drift[piece.name][piece.index] += move
+        changes = defaultdict[Piece, list[_Change]](list)
+        for fragment, whole, sign in steps + sent:
+            self._ready(fragment)
+            for piece, data in fragment.split(whole):
+                changes[piece].append((data, fragment.bits, sign))
+                if self.lag is not None and not (piece.name in self.live or piece.name in self.lag):
+                    model = self._moving[piece.name]
+                    self.lag[piece.name] = array_namespace(model).zeros_like(model)
+        for fragment, _, _ in steps + sent:  # The pieces of two fragments may overlap.
+            pieces = [piece for piece in fragment.pieces if piece in changes]
+            sync.map_pieces(self._move, pieces, map(changes.pop, pieces))
+
+    def _ready(self, fragment: Fragment) -> None:
+        """Make all that the threads which code a fragment share."""
+        self.coded += fragment.weights
+        for name in {piece.name for piece in fragment.pieces}:
+            self.global_weights(name, self.weights[name] if name in self.live else None)
+
+    def _move(self, piece: Piece, changes: list[_Change]) -> None:
+        """Add a piece's changes up first, since the weights may be bfloat16."""
+        model, move = self._moving[piece.name], None
+        for data, bits, sign in changes:
+            change = lowbit.decode(data, piece.shape, bits, model, sign)
+            if sign > 0:
+                sync.take_step(model, piece, change, bits)
+            if sign < 0 or self.lag is not None:
+                move = change if move is None else move + change
+        is_live = piece.name in self.live
+        moved = self.weights if is_live else self.drift if self.lag is None else self.lag
+        if move is not None and piece.name in moved:
+            moved[piece.name][piece.index] += move
 
     def upload(self, fragment: Fragment) -> np.ndarray:
         """The fragment's change. The server asks for none that is part of a pending upload."""
-        parts = [lowbit.encode(self._unsent(piece), fragment.bits) for piece in fragment.pieces]
-        self.coded += fragment.weights
+        self._ready(fragment)
+        parts = sync.map_pieces(
+            lambda piece: lowbit.encode(self._unsent(piece), fragment.bits), fragment.pieces
+        )
         data = sync.joined(parts)
         if fragment.pieces:
             self._pending[self.turn] = fragment, data
@@ -120,16 +138,10 @@ class Replica:
     def _unsent(self, piece: Piece) -> Tensor:
         name = piece.name
         if name in self.live:
-            weights = self.weights[name]
-            change = weights[piece.index] - self.global_weights(name, weights)[piece.index]
+            change = self.weights[name][piece.index] - self._moving[name][piece.index]
         elif name in self.drift:
             change = self.drift[name][piece.index]
         else:
             return np.zeros(piece.shape, np.float32)
         xp = array_namespace(change)
         return xp.astype(xp.asarray(change), xp.float32, copy=False)
-
-    def _decode(self, piece: Piece, data: np.ndarray, bits: int, factor: float = 1) -> Tensor:
-        like = self.weights[piece.name] if piece.name in self.live else None
-        self.coded += math.prod(piece.shape)
-        return lowbit.decode(data, piece.shape, bits, self.global_weights(piece.name, like), factor)

@@ -5,8 +5,10 @@ steps, lets the loop take some steps of its own, and asks for one fragment of it
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Self
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
@@ -21,6 +23,8 @@ SYNC, CODED = "hybridflow.sync", "hybridflow.sync.coded"
 DECLARED = "hybridflow.declared"
 #: The one array of an upload.
 UPLOAD = "upload"
+_THREADED = 2**19  # weights
+T = TypeVar("T")
 
 
 class Piece(NamedTuple):
@@ -60,6 +64,16 @@ class Fragment(NamedTuple):
             size = lowbit.size(piece.shape, self.bits)
             yield piece, data[:size]
             data = data[size:]
+
+
+def map_pieces(
+    function: Callable[..., T], pieces: Sequence[Piece], *more: Iterable[Any]
+) -> list[T]:
+    """`map`, on all cores if the pieces are large."""
+    if len(pieces) < 2 or sum(math.prod(piece.shape) for piece in pieces) < _THREADED:
+        return list(map(function, pieces, *more))
+    with ThreadPoolExecutor(os.cpu_count()) as cores:
+        return list(cores.map(function, pieces, *more))
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -115,13 +115,13 @@ def _round_scales(scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The bytes of the largest scale and one for each, and what they stand for."""
     top = max(scales.max(), _TINY)
     data = np.empty(4 + len(scales), np.uint8)
-    struct.pack_into("<f", data, 0, top)
+    struct.pack_into("<f", data.data, 0, top)
     data[4:] = np.minimum(0.5 - 8 * np.log2(np.maximum(scales / top, _TINY)), 255)
     return data, _scales(data)
 
 
 def _scales(data: np.ndarray) -> np.ndarray:
-    return np.asarray(struct.unpack_from("<f", data)[0] * _SCALES[data[4:]])
+    return np.asarray(struct.unpack_from("<f", data.data)[0] * _SCALES[data[4:]])
 
 
 def _parts(data: np.ndarray, matrix: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

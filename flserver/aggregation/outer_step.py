@@ -35,7 +35,7 @@ class Directions(dict[str, np.ndarray]):
 
 
 class OuterStep:
-    """With `trust_region`, a step goes past the mean only as far as the sites' disagreement allows."""
+    """With `trust_region`, a step passes the mean only as far as the sites' spread allows."""
 
     def __init__(
         self, rate: float, momentum: float, whitens: bool = False, trust_region: bool = False

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median_low
 
 import numpy as np
@@ -14,9 +14,6 @@ from flcommon.codecs import lowbit
 from flcommon.sync import Fragment, Piece
 from flserver.aggregation.outer_step import Directions, OuterStep
 
-_CORES = ThreadPoolExecutor(thread_name_prefix="exchange")
-#: Smaller pieces are not worth a thread.
-_THREADED_BYTES = 2**16
 #: An exchange waits this many times as long as half of its sites took, and at least this long.
 PATIENCE, LEAST_PATIENCE_S = 4, 10.0
 
@@ -94,8 +91,7 @@ class Exchange:
         pieces = self.fragment.pieces
         stores = model.outer.velocity, model.residual
         before = [[s.like(p.name, model.weights[p.name])[p.index] for s in stores] for p in pieces]
-        each = _CORES.map if self.fragment.size_bytes > _THREADED_BYTES else map
-        after = list(each(lambda piece, kept: self._propose(model, piece, *kept), pieces, before))
+        after = sync.map_pieces(partial(self._propose, model), pieces, *zip(*before, strict=True))
         data = [proposal[0] for proposal in after]
         squares = (
             lowbit.square(d, p.shape, self.fragment.bits) for d, p in zip(data, pieces, strict=True)

@@ -7,7 +7,7 @@ from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flcommon.records import array_bytes
 from flcommon.sync import CODED, SYNC, Declaration, Fragment, Turn
 from flserver.sync.exchange import Exchange
-from flserver.sync.schedule import Link
+from flserver.sync.schedule import Link, Schedule
 
 
 @dataclass
@@ -121,7 +121,11 @@ class Member:
         call.allowed += steps
         return steps
 
-    def trains_on(self) -> bool:
-        """Whether its call is expected to take steps that it has not been allowed yet."""
+    def trains_on(self, schedule: Schedule) -> bool:
+        """Whether its call is expected to go on, so that its next turn should ask for a fragment.
+
+        If sites train meanwhile, the last turn's would only hold up the reply.
+        """
         steps = self.declaration.steps
-        return bool(self.call and (self.call.due < steps - 1e-6 or self.call.taken > steps))
+        last = steps - (steps / schedule.turns if schedule.window > 1 else 0)
+        return bool(self.call and (self.call.due < last - 1e-6 or self.call.taken > steps))

@@ -114,7 +114,7 @@ class Pipeline:
                 self._ask_late(member, schedule)
             return False
         fragment = Fragment()
-        if self.flushes or any(member.trains_on() for member in training):
+        if self.flushes or any(member.trains_on(schedule) for member in training):
             fragment = schedule.fragments[self.count % len(schedule.fragments)]
             self.count += 1
         exchange = Exchange(fragment, self._grid.now(), self.plain, self.final)
