@@ -122,11 +122,11 @@ class Training:
             _require_same_run(saved, identity, store)
             model = saved["model"] if stage1.as_flower else {n: saved["model"][n] for n in model}
         running = kind(model, options, stage1)
+        running.averages &= not app.evaluate_every  # A site evaluates the model that it holds.
         calls = self._calls = Calls(grid, running, config, upload)
         self._evaluation = SiteEvaluation(
             calls, stage1, channel, app.evaluate_config, app.evaluate_every
         )
-        calls.rounds.averages = not app.evaluate_every
         self._evaluation.holds_up_training |= app.steers
         parts = channel, self._codec, self._controller, self._evaluation, self._recorder
         self._loop = RoundLoop(calls, running, config, *parts, seed)

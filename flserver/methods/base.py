@@ -75,6 +75,8 @@ class Method(ABC):
     leaves_slow_sites: bool = False
     #: Whether the last tenth of the rounds takes plain means there.
     settles: bool = False
+    #: Whether the other rounds' results are running averages, where no site evaluates them.
+    averages: bool = False
     #: Whether a round goes on without a client to which the controller has no path.
     skips_unreachable: bool = True
     #: Whether `Stage1.as_flower` holds unless a codec is named. It must merge no late update.

@@ -18,6 +18,9 @@ class TunedOptions(Settings):
     rate: float = Field(1.5, gt=0, description="The outer learning rate.")
     momentum: float = Field(0.85, ge=0, lt=1, description="The outer Nesterov momentum.")
     whiten: bool = Field(True, description="Even each outer step out over its directions.")
+    average: bool = Field(
+        True, description="Deliver a running average of the model, unless sites evaluate it."
+    )
     exchanges: int | None = Field(
         None,
         ge=1,
@@ -32,8 +35,8 @@ class TunedOptions(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_format_2(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The config in a stored run's folder may have these two."""
-        kept = {key: value for key, value in given.items() if key not in ("short_tasks", "average")}
+        """The config in a stored run's folder may have `short_tasks`."""
+        kept = {key: value for key, value in given.items() if key != "short_tasks"}
         return {"exchanges": 1} | kept if given.get("short_tasks") is False else kept
 
 
@@ -51,6 +54,7 @@ class Tuned(Composed):
         options = self.options
         self.staggers, self.relays = options.stagger, options.relay
         self.invites = not self.stage1.is_private
+        self.averages = options.average
         self.exchanges, self.leaves_slow_sites = options.exchanges, options.split
         #: A subclass that takes the updates itself gets each whole.
         self._sees_updates = type(self).receive is not Composed.receive

@@ -36,8 +36,6 @@ class Rounds:
         self.must_flush = False
         self._grid, self._method, self._pipeline = grid, method, pipeline
         self._model, self._members, self._bits = pipeline.model, pipeline.members, _BITS.get(codec)
-        #: Whether a round's result may be an average of the model, which no site holds.
-        self.averages = False
         self._tied: dict[str, str] = {}
         self._samples, self._first_exchange = False, 0
         self._trained_s, self._coarsest = 0.0, EXACT_BITS
@@ -86,7 +84,7 @@ class Rounds:
             bits = self._bits or pipeline.costs.finest_bits(model, round_s, 4)
             pipeline.schedule = Schedule(coded(model, 1, bits), 1)
         if schedule := pipeline.schedule:
-            if self.averages and method.settles and not pipeline.plain:  # Over half a round.
+            if method.averages and not pipeline.plain:  # Over half a round.
                 self._model.newest = min(2 * len(schedule.fragments) / schedule.turns, 1)
             self._coarsest = min(self._coarsest, schedule.fragments[0].bits)
             log.info(

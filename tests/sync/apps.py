@@ -20,7 +20,7 @@ from flserver import deploy
 from netsim.fixed_grid import FixedGrid, FixedSite
 
 STEPS = 24
-PLAIN = {"rate": 1, "momentum": 0, "whiten": False}
+PLAIN = {"rate": 1, "momentum": 0, "whiten": False, "average": False}
 SHAPES = {"w": (64, 96), "b": (64,)}
 _SLOPES = [
     {name: rng.uniform(0.005, 0.015, shape).astype(np.float32) for name, shape in SHAPES.items()}

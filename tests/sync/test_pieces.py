@@ -26,19 +26,20 @@ def values_of(shape, seed):
 
 
 @given(SHAPES, BITS, SEEDS)
-def test_bytes_decode_to_what_the_sender_expects_with_less_error_than_input(shape, bits, seed):
+def test_bytes_decode_with_less_error_than_input(shape, bits, seed):
     values = values_of(shape, seed)
-    data, rounded = lowbit.encode(values.copy(), bits)
+    data = lowbit.encode(values, bits)
     assert (data.dtype, data.shape) == (np.uint8, (lowbit.size(shape, bits),))
-    assert np.array_equal(lowbit.decode(data, shape, bits, values), rounded)
+    rounded = lowbit.decode(data, shape, bits, values)
     assert np.linalg.norm(values - rounded) <= 0.9 * np.linalg.norm(values)
 
 
 @given(SHAPES, BITS, SEEDS)
 def test_numpy_and_pytorch_agree(shape, bits, seed):
     values = values_of(shape, seed)
-    data, rounded = lowbit.encode(values, bits)
-    theirs, _ = lowbit.encode(tensor := torch.tensor(values), bits)
+    data = lowbit.encode(values, bits)
+    rounded = lowbit.decode(data, shape, bits, values)
+    theirs = lowbit.encode(tensor := torch.tensor(values), bits)
     assert np.count_nonzero(theirs != data) <= 0.01 * data.size
     assert lowbit.decode(data, shape, bits, tensor).numpy() == pytest.approx(rounded, 1e-6, 0)
 
@@ -47,7 +48,17 @@ def test_numpy_and_pytorch_agree(shape, bits, seed):
 def test_rows_and_columns_of_zeros_stay_zero(rows, columns, bits, seed):
     rng, values = np.random.default_rng(seed), values_of((rows, columns), seed)
     values *= (rng.random((rows, 1)) < rng.random()) * (rng.random(columns) < rng.random())
-    assert not lowbit.encode(values, bits)[1][values == 0].any()
+    assert not lowbit.decode(lowbit.encode(values, bits), values.shape, bits, values)[
+        values == 0
+    ].any()
+
+
+@given(BITS, st.integers(5, 30), st.booleans())
+def test_a_row_or_column_far_smaller_than_the_rest_spoils_nothing(bits, decades, is_row):
+    values = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+    (values if is_row else values.T)[3] *= 10.0**-decades
+    rounded = lowbit.decode(lowbit.encode(values, bits), values.shape, bits, values)
+    assert np.linalg.norm(values - rounded) <= 0.7 * np.linalg.norm(values)
 
 
 @given(SHAPES.filter(all), BITS, st.sampled_from([np.nan, np.inf]))
@@ -55,7 +66,7 @@ def test_a_value_that_is_not_finite_shows_in_the_bytes(shape, bits, odd):
     values = values_of(shape, 0)
     values.flat[-1] = odd
     with np.errstate(all="ignore"):
-        assert not np.isfinite(lowbit.square(lowbit.encode(values, bits)[0], shape, bits))
+        assert not np.isfinite(lowbit.square(lowbit.encode(values, bits), shape, bits))
 
 
 @given(st.lists(SHAPES, min_size=1, max_size=6), st.integers(1, MOST_FRAGMENTS))
