@@ -15,8 +15,8 @@ from flserver.config import TrainingConfig
 from flserver.dispatch.channel import Channel
 from flserver.dispatch.clients import State
 from flserver.dispatch.dispatcher import INSTANT_S, Dispatcher
-from flserver.dispatch.exchange import Exchange, Tally
 from flserver.dispatch.orders import Order, to_orders
+from flserver.dispatch.task_runner import Tally, TaskRunner
 from flserver.errors import RunError
 from flserver.methods.base import Method, Round
 from flserver.planning.compression import CodecChoice
@@ -62,10 +62,10 @@ class RoundLoop:
         self._dispatcher = Dispatcher(grid, channel, method.stage1, self._now)
         self._planner = RoundPlanner(method, controller, channel, codec, self._dispatcher, grid)
         learn, numbered = self._planner.past_times.learn, seed is not None
-        self._exchange = Exchange(
+        self._runner = TaskRunner(
             grid, self._dispatcher, method, config, self._now, learn, numbered
         )
-        self.clients = self._exchange.clients
+        self.clients = self._runner.clients
         self._parts: dict[str, _Saved] = {
             "method": method,
             "strategy": method.stage1,
@@ -136,7 +136,7 @@ class RoundLoop:
         """Wait, within bounds, for `count` clients that are not stuck on an overdue task."""
         give_up_s = self._grid.now() + self._config.client_wait_s
         while True:
-            self._exchange.collect()
+            self._runner.collect()
             names = {site.name for site in self._grid.sites().values()}
             ready = len(names.difference(self.clients.which(State.OVERDUE)))
             left_s = give_up_s - self._grid.now()
@@ -150,13 +150,13 @@ class RoundLoop:
             self._grid.wait(left_s)
 
     def _await_evaluation(self) -> None:
-        until_s = self._now() + self._exchange.deadline_s
+        until_s = self._now() + self._runner.deadline_s
         while not self._evaluation.is_complete() and self._now() < until_s - INSTANT_S:
-            self._exchange.wait(until_s - self._now())
+            self._runner.wait(until_s - self._now())
 
     def _run_round(self, number: int) -> None:
         method, tally = self._method, Tally()
-        self._exchange.tally = tally
+        self._runner.tally = tally
         method.round_in_progress = Round(number, last=self._config.rounds)
         plan = self._train()
         if method.stage1.as_flower:
@@ -170,7 +170,7 @@ class RoundLoop:
             method.merge()
             changed = {n: a for n, a in method.model.items() if a is not before.get(n)}
             self._grid.charge_merge(STEP_PASSES * size_bytes(changed))
-        tally.ended = self._grid.rounds.finish(before, tally.ended, self._exchange.deadline_s)
+        tally.ended = self._grid.rounds.finish(before, tally.ended, self._runner.deadline_s)
         stage1 = method.stage1
         if stage1.is_stock() and tally.names:
             stage1.names = [name for name in method.model if name in tally.names]
@@ -180,7 +180,7 @@ class RoundLoop:
         """Hand the round to the sites to evaluate, and then to the recorder."""
         method, tally, number = (
             self._method,
-            self._exchange.tally,
+            self._runner.tally,
             self._method.round_in_progress.number,
         )
         start_s, self._end_s = self._end_s, self._now()
@@ -213,9 +213,9 @@ class RoundLoop:
 
     def _train(self) -> Plan:
         """Phases 1 and 2: plan, give out the tasks and wait. Try again if no update comes."""
-        exchange, tally, round_ = (
-            self._exchange,
-            self._exchange.tally,
+        runner, tally, round_ = (
+            self._runner,
+            self._runner.tally,
             self._method.round_in_progress,
         )
         self._await_clients(1)
@@ -227,7 +227,7 @@ class RoundLoop:
                 sites = {client: order.site for client, order in orders.items()}
                 plan = self._planner.plan(sites, self.clients.which(State.OVERDUE), self._now())
                 tally.network = tally.network or self._controller.picture(plan.reply)
-                exchange.run(orders, plan, self._stopped)
+                runner.run(orders, plan, self._stopped)
                 self._planner.learn(plan)
             if self._recorder.stops() or round_.received:
                 return plan
@@ -236,7 +236,7 @@ class RoundLoop:
             log.warning("round %d has no update yet: %s", round_.number, tally.last_fault)
             self._pause(2.0**attempt)
             self._await_clients(1)
-            exchange.judge()
+            runner.judge()
             if round_.received:
                 return plan
         raise RunError(f"round {round_.number} got no usable update: {tally.last_fault}")
@@ -245,7 +245,7 @@ class RoundLoop:
         until_s = self._now() + seconds
         while until_s - self._now() > INSTANT_S:
             self._grid.wait(until_s - self._now())
-            self._exchange.collect()
+            self._runner.collect()
 
     def _orders(self, attempt: int) -> dict[str, Order] | None:
         """The strategy's message for each client that it picks; None if it wants no training."""
@@ -260,5 +260,5 @@ class RoundLoop:
         messages = method.stage1.configure(number, copy_of(record), grid, seed)
         orders = to_orders(messages, record, self._grid.sites())
         if messages and not orders:
-            self._exchange.tally.last_fault = "the strategy picked no client that is connected"
+            self._runner.tally.last_fault = "the strategy picked no client that is connected"
         return orders if messages else None

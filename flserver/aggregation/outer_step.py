@@ -35,7 +35,11 @@ class Directions(dict[str, np.ndarray]):
 
 
 class OuterStep:
-    """With `trust_region`, a step passes the mean only as far as the sites' spread allows."""
+    """With `trust_region`, a step passes the mean only as far as one of two signs allows.
+
+    Either the sites' changes cancel in their mean, as in FedExP (Jhunjhunwala et al., 2023), or
+    that mean goes on along the velocity.
+    """
 
     def __init__(
         self, rate: float, momentum: float, whitens: bool = False, trust_region: bool = False
@@ -54,14 +58,16 @@ class OuterStep:
         """The step and the next velocity, given the mean of the sites' changes and of their
         squared norms.
         """
-        velocity = np.asarray(self._momentum * velocity.astype(mean.dtype) + mean)
+        carried = self._momentum * velocity.astype(mean.dtype)
+        velocity = np.asarray(carried + mean)
         step = np.asarray(self._rate * (mean + self._momentum * velocity))
         if self._whitens:
             step = whiten(step, DAMPING)
-        if self._trust_region:  # The trust region is FedExP's (Jhunjhunwala et al., 2023).
+        if self._trust_region:
             step -= mean
             length, own = math.sqrt(arrays.square(step)), math.sqrt(arrays.square(mean))
-            most = max(mean_square / (2 * own) - own, 0) if own else 0
+            allowed = max(mean_square / 2, float(np.vdot(carried, mean)))
+            most = max(allowed / own - own, 0) if own else 0
             step *= most / length if length > most else 1
             step += mean
         return step, velocity

@@ -22,6 +22,12 @@ def test_a_step_passes_the_mean_only_as_far_as_the_sites_disagree(sites, length)
     assert step == pytest.approx(length * MEAN)
 
 
+@pytest.mark.parametrize(("velocity", "length"), [(6, 3), (1, 1), (-6, 1)])
+def test_sites_that_agree_get_the_momentum_that_their_mean_confirms(velocity, length):
+    step, _ = OuterStep(9, 0.5, trust_region=True).propose(MEAN, 25.0, velocity * MEAN)
+    assert step == pytest.approx(length * MEAN)
+
+
 @pytest.mark.parametrize(("evaluate_every", "lag"), [(0, 1 / 8), (1, 0)])
 def test_the_result_is_averaged_unless_sites_evaluate_or_the_run_is_ending(evaluate_every, lag):
     """Each of 8 exchanges adds 1/8, and weighs 1/4 in the average, which ends 3/8 behind."""

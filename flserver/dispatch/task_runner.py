@@ -37,14 +37,14 @@ class Tally:
     metrics: dict[str, list[MetricRow]] = field(default_factory=dict)
     #: The arrays that any update had.
     names: set[str] = field(default_factory=set)
-    #: The links and paths of its first exchange.
+    #: The links and paths of its first try.
     network: dict[str, Any] | None = None
     merged_late: int = 0
     misfits: int = 0
     last_fault: str = "no client answered by the deadline"
 
 
-class Exchange:
+class TaskRunner:
     def __init__(
         self,
         grid: TimedGrid,
@@ -121,7 +121,7 @@ class Exchange:
     def _give_tasks(self, orders: Mapping[str, Order], plan: Plan, first: bool = False) -> None:
         """Start the idle clients whose time has come, asynchronous ones first.
 
-        Only the `first` tasks of an exchange start together, and so can use its trees.
+        Only the `first` tasks of a round start together, and so can use its trees.
         """
         method, round_, clients = self._method, self._method.round_in_progress, self.clients
         self._update_round()
