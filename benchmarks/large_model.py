@@ -6,6 +6,7 @@ Flower's own gRPC server takes far more memory (see `benchmarks.transport`). A p
 largest resident size, less that in a run with a tiny model, in units of the model's size.
 
 `--echo` sends one array of that size to a site and back instead, and compares the bytes.
+`--declared` trains a declared loop with steps of 1 s on the defaults, and times its exchanges.
 """
 
 import argparse
@@ -14,21 +15,33 @@ import socket
 import subprocess
 import sys
 import time
+import timeit
 import zlib
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
+from threadpoolctl import threadpool_limits
 
+from flclient.mod import hybridflow_mod
+from flclient.sync import synchronize
+from flcommon.codecs import lowbit
+from flcommon.records import to_record
+from flcommon.sync import Fragment, Piece
 from flserver import deploy
+from flserver.aggregation.outer_step import OuterStep
 from flserver.grids.stream import StreamGrid
+from flserver.sync.exchange import Exchange, GlobalModel, Upload
 
 ROUNDS, TENSORS, COLUMNS, TINY_GB = 2, 100, 256, 1e-4
+DECLARED_ROUNDS, STEPS, STEP_S = 3, 40, 1.0
 MODULE = "benchmarks.large_model"
 
-app = ClientApp()
+app = ClientApp(mods=[hybridflow_mod])
 
 
 def _step(weights: list[np.ndarray]) -> list[np.ndarray]:
@@ -40,11 +53,29 @@ def _step(weights: list[np.ndarray]) -> list[np.ndarray]:
 
 @app.train()
 def train(task: Message, _: Context) -> Message:
+    if task.content["config"].get("declared"):
+        return _train_declared(task)
     arrays = task.content.array_records["arrays"]
     trained = zip(arrays, _step(arrays.to_numpy_ndarrays()), strict=True)
     record = ArrayRecord({name: Array(array) for name, array in trained})
     content = RecordDict({"arrays": record, "metrics": MetricRecord({"num-examples": 100})})
     return Message(content, reply_to=task)
+
+
+def _train_declared(task: Message) -> Message:
+    """Each step moves every weight, and then waits out its second."""
+    weights = {name: array.numpy() for name, array in task.content.array_records["arrays"].items()}
+    noise = np.random.default_rng().standard_normal(weights["w0"].shape, np.float32) / 1000
+    step_s = STEP_S if noise.size > COLUMNS else 0
+    with synchronize(weights) as sync:
+        for _ in range(STEPS):
+            end_s = time.monotonic() + step_s
+            for array in weights.values():
+                array += noise
+            time.sleep(max(end_s - time.monotonic(), 0))
+            weights = sync.step(weights)
+    metrics = MetricRecord({"num-examples": 100})
+    return Message(RecordDict({"arrays": to_record(weights), "metrics": metrics}), reply_to=task)
 
 
 @app.query()
@@ -67,6 +98,37 @@ def _our_server(address: str, gb: float, sites: int) -> None:
     assert result.arrays["w0"].numpy().mean() > initial["w0"].numpy().mean()
 
 
+def _declared_server(address: str, gb: float, sites: int) -> None:
+    ends_s: list[float] = []
+    with StreamGrid(address) as grid:
+        deploy.start(
+            None,
+            grid,
+            _model(gb),
+            DECLARED_ROUNDS,
+            train_config=ConfigRecord({"declared": True}),
+            min_clients=sites,
+            on_round=lambda *_: ends_s.append(time.monotonic()),
+        )
+    if gb > TINY_GB:
+        busy = ", ".join(f"{STEPS * STEP_S / seconds:.0%}" for seconds in np.diff(ends_s))
+        print(f"From round 2 on, sites train {busy} of the time", file=sys.stderr)
+        _time_server_step()
+
+
+def _time_server_step(sites: int = 8, bits: Any = 2) -> None:
+    """The CPU time of one exchange, on one core."""
+    weights = np.random.default_rng(0).standard_normal((512, 1024), np.float32)
+    fragment, data = Fragment((Piece("w", weights.shape),), bits), lowbit.encode(weights, bits)
+    model = GlobalModel(OuterStep(1, 0.5, whitens=True, trust_region=True), {"w": weights})
+    uploads = {str(n): Upload(fragment, data, 1 / sites, lambda _: None) for n in range(sites)}
+    commit = partial(Exchange(fragment, 0, uploads=uploads).commit, model)
+    with threadpool_limits(1):
+        seconds = min(timeit.repeat(commit, timer=time.process_time, number=1, repeat=20))
+    each_s = seconds * 1e9 / weights.size
+    print(f"{sites} sites' exchange: {each_s:.0f} CPU-seconds a billion weights", file=sys.stderr)
+
+
 def _flower_server(address: str, gb: float, sites: int) -> None:
     initial = _model(gb)
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=sites, min_available_nodes=sites)
@@ -86,7 +148,7 @@ def _echo_server(address: str, gb: float, sites: int) -> None:
     assert zlib.crc32(reply.content.array_records["arrays"]["x"].data) == zlib.crc32(data)
 
 
-ROLES = {f.__name__: f for f in (_our_server, _flower_server, _echo_server)}
+ROLES = {f.__name__: f for f in (_our_server, _declared_server, _flower_server, _echo_server)}
 
 
 def _peaks(server: str, gb: float, sites: int) -> np.ndarray:
@@ -124,6 +186,7 @@ def main() -> None:
     parser.add_argument("--gb", type=float, default=1.5, help="the model's size")
     parser.add_argument("--sites", type=int, default=2)
     parser.add_argument("--echo", action="store_true", help="only a transfer there and back")
+    parser.add_argument("--declared", action="store_true", help="only a declared loop")
     parser.add_argument("--no-flower", action="store_true", help="leave out stock Flower")
     parser.add_argument("--role", choices=ROLES, help=argparse.SUPPRESS)
     parser.add_argument("--address", help=argparse.SUPPRESS)
@@ -135,6 +198,8 @@ def main() -> None:
     runs, sites = {"HybridFLow, int4": "_our_server"}, args.sites
     if args.echo:
         runs, sites = {"There and back, unchanged": "_echo_server"}, 1
+    elif args.declared:
+        runs = {"HybridFLow, declared": "_declared_server"}
     elif not args.no_flower:
         runs["Flower's FedAvg on the stream"] = "_flower_server"
     print(

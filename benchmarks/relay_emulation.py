@@ -25,7 +25,7 @@ SETTINGS = {
     "client.compute_s": 0.5,
     "training.rounds": ROUNDS,
     "training.codec": "int4",
-    "training.options.short_tasks": "false",
+    "training.strategy.name": "FedAvg",  # One exchange a round.
     "training.options.split": "false",
 }
 HEADS = ["Topology", "Backend", "Rounds", "Direct (s)", "Relayed (s)", "Ratio"]

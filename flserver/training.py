@@ -117,6 +117,8 @@ class Training:
         )
         model, saved = _first_model(app.initial_arrays), None
         identity = {"kind": kind.__name__, "data": app.data_digest, "shapes": _shapes(model)}
+        if store:
+            store.bfloat16 = self._bfloat16
         if store and store.saved:
             saved, store.saved = store.saved, None
             _require_same_run(saved, identity, store)

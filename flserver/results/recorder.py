@@ -139,9 +139,8 @@ class Recorder:
             if is_best:
                 self._store.keep_best(model)
             self._store.add_metrics(rows)
-            self._store.add_round(
-                row, finished.network, finished.state | {"recorder": self._state()}
-            )
+            state, is_last = finished.state | {"recorder": self._state()}, finished.is_last
+            self._store.add_round(row, finished.network, state, is_last or self._monitor.stops)
         prometheus.observe_round(row, finished.ended)
         _log_round(row, rows)
         if self._on_round:

@@ -5,11 +5,13 @@ import io
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ml_dtypes import bfloat16
 from pydantic import TypeAdapter, ValidationError
 
 from flcommon.arrays import Arrays
@@ -26,6 +28,8 @@ Row = TypeVar("Row", RoundRow, MetricRow)
 
 #: A spreadsheet would run a name that starts like a formula.
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
+#: Checkpoints that take longer than this are spaced out, to take this share of the time.
+SLOW_CHECKPOINT_S, CHECKPOINT_SHARE = 5.0, 0.05
 _MOST_BUDGET_BYTES = 2**28
 
 
@@ -60,7 +64,9 @@ class RunStore:
     """
 
     def __init__(self, path: Path, resume: bool) -> None:
-        self.path = path
+        self.path, self._next_checkpoint_s = path, 0.0
+        #: The arrays that are saved as bfloat16, as the app has them.
+        self.bfloat16: Collection[str] = ()
         goes_on = layout.admit(path, resume, _HEADERS[ROUNDS])
         #: The checkpoint to go on from. The run that restores it takes it away.
         self.saved = checkpoint.load(path) if goes_on else None
@@ -133,22 +139,30 @@ class RunStore:
         self._append(METRICS, _csv(vars(row).values() for row in metrics))
 
     def add_round(
-        self, row: RoundRow, network: Mapping[str, Any] | None, state: dict[str, Any]
+        self, row: RoundRow, network: Mapping[str, Any] | None, state: dict[str, Any], is_last: bool
     ) -> None:
         """End a round whose tasks and metrics have been added."""
         if network:
             self._append(NETWORK, json.dumps(network, separators=(",", ":")) + "\n")
         self._append(ROUNDS, _csv([_rounded(row)]))
+        if (began_s := time.monotonic()) < self._next_checkpoint_s and not is_last:
+            return
         sizes = {name: (self.path / name).stat().st_size for name in _HEADERS}
         checkpoint.save(self.path, state | {"format": FORMAT, "sizes": sizes})
+        if (took_s := time.monotonic() - began_s) > SLOW_CHECKPOINT_S:
+            self._next_checkpoint_s = began_s + took_s / CHECKPOINT_SHARE
 
     def keep_budget(self, state: Mapping[str, Any]) -> None:
         write_atomic(self.path / layout.BUDGET, json.dumps(state) + "\n")
 
+    def _write_model(self, file: str, model: Arrays) -> None:
+        narrow = {name: model[name].astype(bfloat16) for name in self.bfloat16 if name in model}
+        checkpoint.write_arrays(self.path / file, model | narrow)
+
     def keep_best(self, model: Arrays) -> None:
-        checkpoint.write_arrays(self.path / BEST, model)
+        self._write_model(BEST, model)
 
     def finish(self, model: Arrays, summary: Summary) -> None:
-        checkpoint.write_arrays(self.path / MODEL, model)
+        self._write_model(MODEL, model)
         text = summary.model_dump_json(indent=2, exclude_unset=True)
         write_atomic(self.path / layout.SUMMARY, text + "\n")

@@ -7,16 +7,21 @@ import os
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
+from ml_dtypes import bfloat16
 
 from flcommon.records import from_record, to_record
 from flserver.config import TrainingConfig
 from flserver.errors import RunError
-from flserver.results import checkpoint
+from flserver.results import checkpoint, store
 from flserver.training import App
 from hybridflow_utils.errors import InputError
+from tests.support import numpy_apps
 from tests.support.scripted import Client, ScriptedGrid, first_model, run, train
 
 
@@ -114,6 +119,35 @@ def test_a_checkpoint_does_not_grow_with_the_run(tmp_path):
         on_round=lambda _: sizes.append(checkpoint_bytes(tmp_path)),
     )
     assert sizes[-1] < sizes[9] + 200
+
+
+def test_slow_checkpoints_are_spaced_out_and_the_last_is_written(tmp_path, monkeypatch):
+    """A round takes 100 s and a checkpoint 12, so the next is due 240 s after one begins."""
+    clock, saved_after, save = SimpleNamespace(s=0), [], checkpoint.save
+
+    def slow_save(folder, tree):
+        saved_after.append(len((folder / "rounds.csv").read_text().splitlines()) - 1)
+        clock.s += 12
+        save(folder, tree)
+
+    def next_round(_):
+        clock.s += 100
+
+    monkeypatch.setattr(checkpoint, "save", slow_save)
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: clock.s))
+    run(grid(), rounds=8, out=tmp_path, on_round=next_round)
+    assert saved_after == [1, 4, 7, 8]
+
+
+def test_a_bfloat16_model_is_saved_as_bfloat16(tmp_path):
+    def fit(site, model, _):
+        return {"w": np.full(4, 1.5, bfloat16), "b": np.ones(2, np.float32)}, {}
+
+    first = {"w": np.zeros(4, bfloat16), "b": np.zeros(2, np.float32)}
+    numpy_apps.start("none", numpy_apps.grid_of(fit, [1, 1]), first, 2, out=tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert (saved["w"].dtype, saved["b"].dtype) == (torch.bfloat16, torch.float32)
+    assert saved["w"].tolist() == [1.5] * 4
 
 
 def test_a_resume_refuses_other_data(tmp_path):
