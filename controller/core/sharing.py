@@ -51,7 +51,8 @@ def startup_s(mbit: float, rtt_s: float, rate_mbps: float, unused_s: float = mat
     """
     if not unused_s:  # It crosses right behind the last one.
         return HOST_DELAY_S
-    kept_mbit = rate_mbps * rtt_s / 2 ** int(min(unused_s / (LEAST_TIMEOUT_S + rtt_s), 64))
+    timeouts = unused_s / (LEAST_TIMEOUT_S + rtt_s)
+    kept_mbit = rate_mbps * rtt_s * 0.5 ** int(timeouts) if math.isfinite(timeouts) else 0
     idle_s, window_mbit = 0.0, max(INITIAL_WINDOW_MBIT, kept_mbit)
     while mbit > window_mbit and window_mbit < rate_mbps * rtt_s:
         idle_s += rtt_s - window_mbit / rate_mbps

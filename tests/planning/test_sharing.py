@@ -75,6 +75,14 @@ def test_new_background_applies_from_that_instant():
     assert (fluid.advance(), fluid.now) == (["a"], approx(5))
 
 
+def test_a_connection_keeps_its_window_until_it_has_been_idle_for_a_timeout():
+    def beyond_s(unused_s):
+        return startup_s(1000, 0.1, 100, unused_s) - HOST_DELAY_S
+
+    assert [beyond_s(s) for s in (0, 0.29, 0.31)] == approx([0, 0.05, 0.05 + 0.05])
+    assert beyond_s(1e4) == beyond_s(math.inf) > 0.5
+
+
 def test_slow_start_costs_whole_round_trips_on_a_fat_path():
     # 50 KB is 35 segments: windows of 10 and 20 are waited for, and the third is not.
     assert startup_s(wire_mbit(50_000), 0.1, math.inf) == approx(HOST_DELAY_S + 0.25)
