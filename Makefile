@@ -8,8 +8,14 @@ EMULATION := mininet openvswitch-switch iproute2 iputils-ping ethtool net-tools 
 run: install
 	$(BIN)/hybridflow run demo
 
+# The emulation's tests have the machine to themselves.
 test: lint test-tools
+ifdef PYTEST_ARGS
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+else
+	$(BIN)/python -m pytest -n 2 -m "not emulation"
+	$(BIN)/python -m pytest -m emulation
+endif
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
