@@ -66,7 +66,7 @@ class OuterStep:
         if self._trust_region:
             step -= mean
             length, own = math.sqrt(arrays.square(step)), math.sqrt(arrays.square(mean))
-            allowed = max(mean_square / 2, float(np.vdot(carried, mean)))
+            allowed = max(mean_square, float(np.vdot(carried, mean))) / 2
             most = max(allowed / own - own, 0) if own else 0
             step *= most / length if length > most else 1
             step += mean

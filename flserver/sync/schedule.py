@@ -15,7 +15,7 @@ LEAST_STEPS, MOST_FRAGMENTS = 6, 16
 #: Exchanges under way at once: one goes up, one comes down, and sites train for the third.
 WINDOW = 3
 #: The most of their time that sites spend coding, and waiting for finer bits.
-MOST_CODING, MOST_WAITING = 0.08, 0.03
+MOST_CODING, MOST_WAITING = 0.08, 0.02
 #: What counts as a time like another: this many times it, or this much longer.
 ALIKE, NEGLIGIBLE_S = 1.25, 0.5
 #: A round waits for the fastest sites that hold this share of the data.

@@ -26,7 +26,7 @@ def calls_and_model(rounds, **options):
 
 
 def test_a_share_of_the_sites_trains_with_the_outer_step():
-    step = {"options": {"rate": 1, "momentum": 0.8, "whiten": False}}
+    step = {"options": {"rate": 1, "momentum": 0.9, "whiten": False}}
     calls, sampled = calls_and_model(12, fraction_train=0.25, **step)
     assert {len(sites) for sites in calls} == {2} and len({*itertools.chain(*calls)}) > 2
     everyone = calls_and_model(12, **step)[1]

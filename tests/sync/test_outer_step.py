@@ -22,7 +22,7 @@ def test_a_step_passes_the_mean_only_as_far_as_the_sites_disagree(sites, length)
     assert step == pytest.approx(length * MEAN)
 
 
-@pytest.mark.parametrize(("velocity", "length"), [(6, 3), (1, 1), (-6, 1)])
+@pytest.mark.parametrize(("velocity", "length"), [(12, 3), (4, 1), (-12, 1)])
 def test_sites_that_agree_get_the_momentum_that_their_mean_confirms(velocity, length):
     step, _ = OuterStep(9, 0.5, trust_region=True).propose(MEAN, 25.0, velocity * MEAN)
     assert step == pytest.approx(length * MEAN)
