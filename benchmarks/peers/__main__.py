@@ -21,7 +21,7 @@ from mininet_topos.linux import EmulationError
 from testbed.config import load
 from testbed.folder import CONFIG
 
-#: At the clients' rates that tuning-medium.yaml finds with short tasks and without.
+#: At the clients' rates that tuning-medium.yaml found for several exchanges a pass, and for one.
 TUNED = {"tuned": ["client.learning_rate=0.03"], "tuned-float32": ["training.codec=none"]}
 PEERS = {"flower": flower.measure, "ring": ring.measure}
 PARTS = [*TUNED, *PEERS, "passes"]
